@@ -1,0 +1,1 @@
+"""Benchmarks against the peers. Nothing here is installed with the package."""
