@@ -1,9 +1,70 @@
 """Small tensor operations that every layer of the package shares."""
 
+import hashlib
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+
+from .errors import NumericalError
+
+_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def wide(tensor: Tensor) -> Tensor:
     """The tensor in float64, on the CPU where its device has no such type."""
     return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def at_least_single(tensor: Tensor) -> Tensor:
+    """The tensor in float32, unless it is in float64."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def rows(tensor: Tensor) -> Tensor:
+    """The tensor with one flat row per example."""
+    return tensor.reshape(len(tensor), -1)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T`. Large float32 products go to oneDNN, up to 3 times as fast as MKL on AMD CPUs."""
+    if a.dtype != b.dtype:
+        a, b = a.double(), b.double()
+    large = min(len(a), len(b)) >= 8 and a.numel() * len(b) > 2**24
+    if _ONEDNN and large and a.is_cpu and a.dtype == torch.float32:
+        linear = torch.ops.mkldnn._linear_pointwise
+        return linear(a.contiguous(), b.contiguous(), None, "none", [], "")
+    return a @ b.T
+
+
+def close(a: Tensor, b: Tensor, tolerance: float = 1e-3) -> bool:
+    """Whether two results differ by no more than rounding, relative to the largest entry."""
+    if a.shape != b.shape:
+        return False
+    tolerance = max(tolerance, 8 * torch.finfo(a.dtype).eps)
+    return a.numel() == 0 or bool((a - b).abs().max() <= tolerance * b.abs().max())
+
+
+def require_finite(values: Tensor, indices: Tensor, what: str) -> Tensor:
+    """Returns `values`, or names the first row with NaN or infinity in `what.format(index)`."""
+    if not values.sum().isfinite() and not (finite := rows(values).isfinite().all(1)).all():
+        index = int(indices[int((~finite).nonzero()[0])])
+        raise NumericalError(
+            f"NaN or infinity in {what.format(index)}; expected finite numbers. "
+            "Mend or remove that example's inputs and label."
+        )
+    return values
+
+
+def checksum(tensors: Iterable[Tensor]) -> str:
+    """A digest of shapes and bits. Only row and column sums leave the tensors' device."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(str((tuple(tensor.shape), tensor.dtype)).encode())
+        if tensor.numel():
+            bits = rows(torch.atleast_1d(tensor.detach())).contiguous()
+            word = {1: torch.int8, 2: torch.int16}.get(bits.element_size(), torch.int32)
+            bits = bits.flatten().view(word).view(len(bits), -1)
+            for axis in (0, 1):
+                digest.update(bits.sum(axis, dtype=torch.int32).cpu().numpy().tobytes())
+    return digest.hexdigest()

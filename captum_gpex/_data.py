@@ -1,0 +1,164 @@
+"""The training set: read by position, in batches, and sharded over ranks on request."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+from tqdm.auto import tqdm
+
+from ._batch import Batch, read_batch
+from ._tensors import checksum
+from .errors import InputError
+
+
+class TrainSet:
+    """Every example of a data set, whatever order or subset its loader would give.
+
+    Attributes:
+        shard: The positions that this process reads: all of them, unless distributed.
+        batch_size: How many examples share a pass. The memory budget may lower it.
+        ragged: Whether examples of different shapes cannot be collated.
+        show_progress: Whether passes draw a bar.
+    """
+
+    def __init__(
+        self, data: Dataset | DataLoader, batch_size: int = 256, distributed: bool = False
+    ) -> None:
+        self.loader = data if isinstance(data, DataLoader) else None
+        self.dataset: Any = data.dataset if isinstance(data, DataLoader) else data
+        _check(self.dataset, self.loader, batch_size)
+        self.collate = self.loader.collate_fn if self.loader is not None else default_collate
+        self.batch_size = batch_size
+        self.distributed = distributed
+        self.show_progress = False
+        self.ragged = False
+        self.shard = torch.arange(len(self))
+        if distributed:
+            if not dist.is_initialized() or dist.get_world_size() > len(self):
+                raise InputError(
+                    "distributed=True needs a process group with no more ranks than examples. "
+                    "Call torch.distributed.init_process_group first."
+                )
+            self.shard = self.shard.tensor_split(dist.get_world_size())[dist.get_rank()]
+        self._columns, self._positions = (
+            _columns(self.dataset) if self.collate is default_collate else ((), None)
+        )
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def read(self, indices: Tensor) -> Batch:
+        """The examples at these positions, as one batch."""
+        if not self._columns:
+            raw = self.collate([self.dataset[index] for index in indices.tolist()])
+            return self._batch(raw, indices)
+        at = indices if self._positions is None else self._positions[indices]
+        return self._batch([c.index_select(0, at.to(c.device)) for c in self._columns], indices)
+
+    def batches(self, indices: Tensor | None = None, task: str = "Reading") -> Iterator[Batch]:
+        """The examples at `indices`, by default this process's shard, in order."""
+        indices = self.shard if indices is None else indices
+        parts = indices.split(self.batch_size) if len(indices) else ()
+        batches: Any = map(self.read, parts)
+        if self.loader is not None and self.loader.num_workers and len(parts) > 1:
+            loader = loader_like(self.loader, [part.tolist() for part in parts], torch.Generator())
+            batches = map(self._batch, loader, parts)
+        if self.show_progress:
+            batches = tqdm(batches, desc=task, total=len(parts), unit="batch")
+        return iter(batches)
+
+    def spread(self, count: int) -> Tensor:
+        """Up to `count` positions spread over the whole set, the same on every rank."""
+        if count >= len(self):
+            return torch.arange(len(self))
+        # An offset within each stride keeps periodic data (labels 0, 1, 0, 1, …) from aliasing.
+        offsets = torch.randint(len(self) // count, (count,), generator=seeded(0))
+        return torch.arange(count) * len(self) // count + offsets
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum of a statistic over all shards, in place."""
+        if self.distributed:
+            tensor = tensor.contiguous()
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """Every shard's part of a result, joined in order along `dim`."""
+        if not self.distributed:
+            return tensor
+        parts: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(parts, tensor.cpu())
+        return torch.cat(parts, dim).to(tensor.device)
+
+    def stamp(self) -> tuple[int, ...]:
+        """A free sign of change: the length, and the edit counts of tensors held in memory."""
+        return len(self), *(c._version for c in self._columns if not c.is_inference())
+
+    def fingerprint(self) -> str:
+        """A digest of every example, which takes one reading of the set."""
+        size = 1 if self.ragged else 64
+        parts = torch.arange(len(self)).split(size)
+        return hashlib.sha256("".join(contents(self.read(p)) for p in parts).encode()).hexdigest()
+
+    def _batch(self, raw: Any, indices: Tensor) -> Batch:
+        return replace(read_batch(raw), indices=indices, role="training example")
+
+
+def seeded(seed: int) -> torch.Generator:
+    """A CPU generator of its own, which leaves the global one alone."""
+    return torch.Generator().manual_seed(seed)
+
+
+def contents(batch: Batch) -> str:
+    """A digest of a batch's inputs and labels."""
+    return checksum(batch.tensors() + ([] if batch.labels is None else [batch.labels]))
+
+
+def loader_like(loader: DataLoader, batch_sampler: Any, generator: Any) -> DataLoader:
+    """A loader with the same data set, collation and workers, but other batches."""
+    settings = "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context"
+    settings += " prefetch_factor persistent_workers"
+    kept = {name: getattr(loader, name) for name in settings.split()}
+    return DataLoader(loader.dataset, batch_sampler=batch_sampler, generator=generator, **kept)
+
+
+def _columns(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    """The tensors behind a data set that merely indexes them, and its positions in them."""
+    if type(dataset) is TensorDataset:
+        return dataset.tensors, None
+    if type(dataset) is Subset:
+        columns, positions = _columns(dataset.dataset)
+        if columns:
+            own = torch.as_tensor(dataset.indices).cpu().long() % len(dataset.dataset)  # type: ignore[arg-type]
+            return columns, own if positions is None else positions[own]
+    return (), None
+
+
+def _check(dataset: Any, loader: DataLoader | None, batch_size: int) -> None:
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, IterableDataset | tuple) or not indexable:
+        raise InputError(
+            f"train_dataset is a {type(dataset).__name__}; expected a Dataset with a length whose "
+            "item i is example i, or a DataLoader of one. Wrap tensors in a TensorDataset."
+        )
+    if loader is not None and loader.batch_sampler is None:
+        raise InputError(
+            "The loader has batch_size=None, so its data set holds batches; expected single "
+            "examples, which scores are indexed by. Pass a data set of examples."
+        )
+    if len(dataset) == 0:
+        raise InputError("The training set is empty; expected at least one example.")
+    if not isinstance(batch_size, int) or batch_size < 1:
+        raise InputError(f"batch_size is {batch_size!r}; expected a positive integer.")

@@ -1,0 +1,207 @@
+"""Runs the user's model on a batch, at its own weights or at a checkpoint's."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._batch import Batch
+from ._isolation import swapped
+from ._tensors import checksum, require_finite
+from .errors import InputError
+
+Layer = str | nn.Module
+Weights = Mapping[str, Tensor]
+
+
+class Network:
+    """A model as a function from a batch to a tensor with one row per example.
+
+    Call it inside `isolated(model)`.
+
+    Args:
+        model: The user's model. `torch.compile` and data-parallel wrappers are looked through.
+        layer: A submodule whose output stands for the model's.
+    """
+
+    def __init__(self, model: nn.Module, layer: Layer | None = None) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model is a {type(model).__name__}; expected a torch.nn.Module.")
+        self.model = unwrap(model)
+        self.layer = None if layer is None else self.module(layer)
+        self.weights: Weights = {}
+        self.named = dict(self.model.named_parameters())
+        floating = [p for p in self.named.values() if p.is_floating_point()]
+        self.device = floating[0].device if floating else torch.device("cpu")
+        self.dtype = floating[0].dtype if floating else torch.get_default_dtype()
+        self._swaps: list[tuple[Tensor, Tensor]] = []
+        self._ndim = 0
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The outputs, (examples, ...), checked to be finite."""
+        with self.in_place(), torch.no_grad():
+            return self.checked(self.forward(batch), batch)
+
+    def at(self, weights: Weights) -> Network:
+        """The same model at other values of these parameters and buffers."""
+        other = copy.copy(self)
+        own = self.model.state_dict(keep_vars=True)
+        other.weights = {name: value.to(own[name]) for name, value in weights.items()}
+        other._swaps = [(own[name], value) for name, value in other.weights.items()]
+        return other
+
+    @contextmanager
+    def in_place(self, tracked: Collection[str] | None = None) -> Iterator[None]:
+        """Puts this network's weights in the model, with gradients by `tracked` alone."""
+        with ExitStack() as stack:
+            stack.enter_context(swapped(self._swaps))
+            if tracked is not None:
+                stack.enter_context(torch.enable_grad())
+                for name, parameter in self.named.items():
+                    if parameter.requires_grad != (name in tracked):
+                        stack.callback(parameter.requires_grad_, parameter.requires_grad)
+                        parameter.requires_grad_(name in tracked)
+            yield
+
+    def place(self, batch: Batch) -> Batch:
+        """A copy of the batch on the model's device and in its precision, safe to overwrite."""
+        return batch.map(
+            lambda tensor: tensor.detach().to(
+                self.device, self.dtype if tensor.is_floating_point() else None, copy=True
+            )
+        )
+
+    def forward(self, batch: Batch, place: bool = True) -> Tensor:
+        """One pass with whatever weights and gradient mode are in force."""
+        batch = self.place(batch) if place else batch
+        if self.layer is None:
+            outputs = output_tensor(self._run(batch))
+        else:
+            with capture(self.layer) as calls:
+                self._run(batch)
+            outputs = only_call(calls, self.layer)[1]
+        if len(batch) == 1 and (outputs.ndim < self._ndim or outputs.shape[:1] != (1,)):
+            outputs = outputs[None]  # the model squeezed the batch axis away
+        if len(batch) and outputs.shape[:1] != (len(batch),):
+            raise InputError(
+                f"Outputs of shape {tuple(outputs.shape)} for {len(batch)} examples; expected one "
+                "row per example. Check that inputs have a batch axis and as many rows as labels."
+            )
+        if len(batch) > 1:
+            self._ndim = outputs.ndim
+        return outputs
+
+    def checked(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The outputs without their graph, or an error that names a non-finite one."""
+        what = f"the model's output for {batch.role} {{}}"
+        return require_finite(outputs.detach(), batch.indices, what)
+
+    def accepts(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether the model's signature takes these arguments."""
+        try:
+            inspect.signature(self.model.forward).bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def module(self, layer: Layer) -> nn.Module:
+        """The submodule with this name, or this very submodule."""
+        return self.model.get_submodule(self.name(layer))
+
+    def name(self, layer: Layer) -> str:
+        """A submodule's name within the unwrapped model."""
+        modules = dict(self.model.named_modules(remove_duplicate=False))
+        for name, module in modules.items():
+            if module is layer or name == layer:
+                return name
+        if isinstance(layer, str) and layer.startswith(("module.", "_orig_mod.")):
+            return self.name(layer.partition(".")[2])
+        near = difflib.get_close_matches(str(layer), list(filter(None, modules)), n=5, cutoff=0.0)
+        raise InputError(f"The model has no layer {layer!r}. The nearest names are {near}.")
+
+    def parameter_names(self, layers: Layer | Sequence[Layer] | None = None) -> list[str]:
+        """The trainable parameters of the model or of `layers`; all of them if none is."""
+        names = list(self.named)
+        if layers is not None:
+            chosen = [layers] if isinstance(layers, str | nn.Module) else layers
+            inside = {id(p) for layer in chosen for p in self.module(layer).parameters()}
+            names = [name for name in names if id(self.named[name]) in inside]
+        names = [name for name in names if self.named[name].is_floating_point()]
+        if not names:
+            raise InputError(f"No parameters in layers={layers!r}; choose layers that have some.")
+        return [name for name in names if self.named[name].requires_grad] or names
+
+    def fingerprint(self) -> str:
+        """A digest of the model's own parameters and persistent buffers."""
+        return checksum(v for v in self.model.state_dict().values() if isinstance(v, Tensor))
+
+    def _run(self, batch: Batch) -> Any:
+        if len(batch.inputs) == 1 and isinstance(mapping := batch.inputs[0], dict):
+            first = next(iter(inspect.signature(self.model.forward).parameters), None)
+            if (first in mapping or first == "args") and self.accepts(**mapping):
+                batch = replace(batch, inputs=(), kwargs=mapping)  # (tokenizer output, labels)
+        try:
+            return self.model(*batch.inputs, **batch.kwargs)
+        except TypeError as error:
+            if self.accepts(*batch.inputs, **batch.kwargs):
+                raise
+            raise InputError(
+                f"The batch gives {len(batch.inputs)} positional inputs and the keywords "
+                f"{list(batch.kwargs)}; the model takes {inspect.signature(self.model.forward)}. "
+                'Expected (*features, labels), or a mapping of its keywords and "labels".'
+            ) from error
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile` and data-parallel wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    return unwrap(model._orig_mod) if hasattr(model, "_orig_mod") else model  # type: ignore[arg-type]
+
+
+def output_tensor(result: Any) -> Tensor:
+    """The prediction in what a module returned: a tensor, its `logits`, or its first tensor."""
+    if isinstance(result, Tensor):
+        return result
+    if (logits := getattr(result, "logits", None)) is not None:
+        return logits
+    if isinstance(result, Mapping):
+        result = [result["logits"]] if "logits" in result else list(result.values())
+    if isinstance(result, tuple | list):
+        for item in result:
+            if isinstance(item, Tensor) and (item.ndim or len(result) == 1):  # not a leading loss
+                return item
+    raise InputError(
+        f"The model returned a {type(result).__name__}; expected a tensor, or an object, mapping "
+        "or tuple with logits. Wrap the model in a module that returns the prediction."
+    )
+
+
+@contextmanager
+def capture(module: nn.Module) -> Iterator[list[tuple[Any, Tensor]]]:
+    """Collects the positional inputs and a copy of the output of each call of `module`."""
+    calls: list[tuple[Any, Tensor]] = []
+
+    def keep(_: nn.Module, inputs: Any, output: Any) -> None:
+        calls.append((inputs, output_tensor(output).clone()))  # the next layer may work in place
+
+    with module.register_forward_hook(keep):
+        yield calls
+
+
+def only_call(calls: list[tuple[Any, Tensor]], module: nn.Module) -> tuple[Any, Tensor]:
+    """The call of a layer that must run exactly once."""
+    if len(calls) != 1:
+        raise InputError(
+            f"The layer {type(module).__name__} ran {len(calls)} times in one pass; expected once. "
+            "Choose a layer that the model calls once."
+        )
+    return calls[0]

@@ -1,0 +1,87 @@
+"""What every curvature shares: the rows whose outer products sum to the Gauss-Newton matrix."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .._batch import Batch
+from .._context import Context
+from .._data import seeded
+from ..errors import NumericalError
+from ..gradients.features import Features
+from ..gradients.jacobian import Jacobian
+
+State = dict[str, Tensor]
+
+
+class Curvature(ABC):
+    """Applies `H⁻¹`, for `H = (1/n) Σ_i J_iᵀ W_i J_i + damping · I` and `W_i` the loss's Hessian."""
+
+    state: State
+
+    def __init__(self, context: Context, jacobian: Jacobian, temperature: float) -> None:
+        self.context, self.jacobian, self.temperature = context, jacobian, temperature
+        self.train = context.train
+
+    @abstractmethod
+    def fit(self, damping: float | None) -> State:
+        """Reads the training set, and returns what `restore` needs."""
+
+    def restore(self, state: State) -> None:
+        self.state = state
+
+    @abstractmethod
+    def solve(self, features: Features) -> Features:
+        """`H⁻¹ g` for each row `g`."""
+
+    @abstractmethod
+    def quadratic(self, features: Features) -> Tensor:
+        """`g · H⁻¹ g` for each row `g`."""
+
+    def query_bytes(self, features: Features) -> int:
+        """The memory that `solve` takes for each row."""
+        return 2 * self.jacobian.size * self.jacobian.like.element_size()
+
+    def roots(self, batch: Batch, outputs: Tensor, sampled: bool = False) -> Tensor:
+        """Vectors (count, examples, outputs) whose outer products sum to `W_i`.
+
+        With `sampled` there is one, a random signed sum of the others, right in expectation.
+        """
+        loss, width = self.context.loss, outputs[0].numel()
+        binary = width == 2 and loss.link == "softmax"
+        if sampled and not binary:  # drawn by index, so that batches and shards do not matter
+            z = self._signs[batch.indices[:, None] % 1009, torch.arange(width) % 1013][None]
+        else:
+            z = torch.eye(width)[:, None].expand(-1, len(outputs), -1)
+        roots = loss.root_product(outputs, batch.require_labels(), self.temperature, z)
+        return roots.norm(dim=0, keepdim=True) * roots.new_tensor([1, -1]) if binary else roots
+
+    def rows(self, batch: Batch, sampled: bool = False) -> Iterator[Features]:
+        """Each of `roots` times the Jacobian. Use them up before the next pass."""
+        with self.jacobian.trace(batch) as trace:
+            yield from map(trace.features, self.roots(batch, trace.outputs, sampled))
+
+    def scaled_damping(self, damping: float | None, trace: Tensor) -> Tensor:
+        """`damping`, or for None `3 · trace(H) / n`, given the rows' summed squared norms."""
+        if damping is None:
+            return 3 * self.checked(trace) / len(self.train) ** 2
+        return trace.new_tensor(damping)
+
+    def checked(self, trace: Tensor) -> Tensor:
+        """Returns a trace by which damping can be scaled."""
+        if not 0 < trace < torch.inf:
+            raise NumericalError(
+                f"The curvature's trace is {float(trace):g}; expected a positive number. The loss "
+                'is flat at these outputs: pass temperature="auto", a `damping`, or a smooth loss.'
+            )
+        return trace
+
+    @cached_property
+    def _signs(self) -> Tensor:
+        width = min(
+            1013, self.context.outputs[0].numel() if self.context.outputs.ndim < 3 else 1013
+        )
+        return torch.randint(2, (1009, width), generator=seeded(self.context.seed)) * 2.0 - 1

@@ -1,0 +1,77 @@
+"""Matrix-free solves by conjugate gradients."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .._store import Store
+from .._tensors import wide
+from ..errors import InputError, NumericalError
+from ..gradients.features import Features
+from .base import Curvature, State
+
+TOLERANCE = 1e-6
+ITERATIONS = 1000
+
+
+class ConjugateGradients(Curvature):
+    """Iterates until each residual is at most `TOLERANCE` of its right-hand side."""
+
+    def fit(self, damping: float | None) -> State:
+        trace = wide(self.jacobian.like).new_zeros(())
+        if damping is None:
+            for _, chunk in self._store:
+                trace += sum(rows.squared_norms().sum() for rows in chunk)
+        return {"damping": self.scaled_damping(damping, self.train.total(trace))}
+
+    def solve(self, features: Features) -> Features:
+        residual = features.flatten(self.jacobian.shapes)
+        scale = residual.abs().amax(1, keepdim=True).clamp(min=1e-300)
+        residual /= scale
+        solution, direction = torch.zeros_like(residual), residual.clone()
+        start = squares = residual.square().sum(1)
+        for _ in range(ITERATIONS):
+            # Each row stops by itself, so that no score depends on the other queries.
+            active = (squares > TOLERANCE**2 * start).nonzero()[:, 0]
+            if not len(active):
+                return Features.unflatten(
+                    solution * scale, self.jacobian.shapes, self.jacobian.like
+                )
+            along, before = direction[active], squares[active]
+            image = self._times(along)
+            step = (before / (along * image).sum(1))[:, None]
+            solution[active] += step * along
+            residual[active] -= step * image
+            squares = residual.square().sum(1)
+            direction[active] = residual[active] + (squares[active] / before)[:, None] * along
+        raise NumericalError(
+            f"Conjugate gradients left a relative residual of {(squares / start).sqrt().max():.1e} "
+            f"after {ITERATIONS} iterations; expected {TOLERANCE:g}. Raise `damping` (now "
+            f'{float(self.state["damping"]):.1e}), or pass curvature="auto".'
+        )
+
+    def quadratic(self, features: Features) -> Tensor:
+        raise InputError(
+            'With curvature="cg", self-influence and neighbours would take a solve per training '
+            'example. Pass curvature="auto".'
+        )
+
+    def query_bytes(self, features: Features) -> int:
+        return 8 * 8 * self.jacobian.size
+
+    @cached_property
+    def _store(self) -> Store:
+        def compute(batch):  # type: ignore[no-untyped-def]
+            return [rows.compact() for rows in self.rows(batch)]
+
+        return Store(self.train, compute, self.context.budget, "Curvature")
+
+    def _times(self, vectors: Tensor) -> Tensor:
+        shapes = self.jacobian.shapes
+        queries, total = Features.unflatten(vectors, shapes, self.jacobian.like), None
+        for _, chunk in self._store:
+            for rows in chunk:
+                total = rows.combine(queries.inner(rows)).plus(total)
+        image = self.train.total(total.flatten(shapes))  # type: ignore[union-attr]
+        return image / len(self.train) + self.state["damping"] * vectors

@@ -1,0 +1,214 @@
+"""Eigenvalue-corrected Kronecker factors (George et al., 2018), one block per layer."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._tensors import close, product, wide
+from ..gradients.factors import Dense, Factor, Lookup, Outer
+from ..gradients.features import Features
+from .base import Curvature, State
+
+_WIDEST = 8192  # a wider side of a block, such as a vocabulary, keeps its own axes as its basis
+
+
+class EKFAC(Curvature):
+    """Each block is `(L ⊗ R) diag(Λ + damping) (L ⊗ R)ᵀ`.
+
+    `L` and `R` are the eigenvectors of the covariances of a layer's output gradients and inputs,
+    and `Λ` is the mean square of the rows in that basis. A bias is one more input column. The
+    default damping is `relative` times the block's mean of `Λ`.
+    """
+
+    relative = 0.1
+
+    def fit(self, damping: float | None) -> State:
+        size = self.jacobian.size
+        self.context.budget.require(
+            self._bytes(), f"The EK-FAC curvature of {size:,} parameters", "Pass fewer `layers=`"
+        )
+        self.state = self._bases()
+        sums = {
+            name: wide(self.jacobian.like).new_zeros(self._shape(name)) for name in self._blocks
+        }
+        for name, factor, bias, weight in self._pass("Eigenvalues"):
+            for start, part in self._rotated(name, factor, bias):
+                _add_squares(sums[name], part, weight[start : start + len(part)] ** 2)
+        means = {name: self.train.total(total) / len(self.train) for name, total in sums.items()}
+        if damping is None:  # a block that no row touches is damped like the model as a whole
+            overall = self.checked(sum(m.sum() for m in means.values())) / size  # type: ignore[arg-type]
+        for name, mean in means.items():
+            shift = damping or self.relative * torch.where(mean.any(), mean.mean(), overall)
+            self.state[f"{name}:inverse"] = (mean + shift).reciprocal().to(self.jacobian.like)
+        return self.state
+
+    def solve(self, features: Features) -> Features:
+        solved: dict[str, Factor] = {}
+        for name, factor, bias in self._joined(features):
+            left, right, inverse = (
+                self.state.get(f"{name}:{k}") for k in ("left", "right", "inverse")
+            )
+            parts = [part for _, part in self._rotated(name, factor, bias)]
+            if isinstance(parts[0], Lookup):
+                values = _turn(parts[0].merged() * inverse[parts[0].index], right, back=True)  # type: ignore[index]
+                solved[name] = Lookup(parts[0].index, values, parts[0].shape[0])
+                continue
+            values = torch.cat(
+                [_turn_both(p.dense() * inverse, left, right, back=True) for p in parts]
+            )
+            if (bias_name := self._blocks[name]) is not None:
+                solved[bias_name] = Dense(values[..., -1].contiguous())
+                values = values[..., :-1]
+            solved[name] = Dense(values.contiguous())
+        return Features(solved, features.scale)
+
+    def quadratic(self, features: Features) -> Tensor:
+        total = torch.zeros_like(features.scale)
+        for name, factor, bias in self._joined(features):
+            inverse = self.state[f"{name}:inverse"]
+            parts = [_weighted_squares(p, inverse) for _, p in self._rotated(name, factor, bias)]
+            total += wide(torch.cat(parts))
+        return total * features.scale**2
+
+    def query_bytes(self, features: Features) -> int:
+        tables = [f for f in features.factors.values() if isinstance(f, Lookup)]
+        size = self.jacobian.size - sum(math.prod(table.shape) for table in tables)
+        return int(1.25 * size * self.jacobian.like.element_size())
+
+    @cached_property
+    def _blocks(self) -> dict[str, str | None]:
+        """Each block's parameter, with the bias that joins it."""
+        parameters, blocks = self.jacobian.parameters, {}
+        for name, parameter in parameters.items():
+            bias = "bias".join(name.rsplit("weight", 1))
+            paired = parameter.ndim > 1 and bias in parameters
+            blocks[name] = (
+                bias if paired and parameters[bias].shape == parameter.shape[:1] else None
+            )
+        return {name: bias for name, bias in blocks.items() if name not in blocks.values()}
+
+    def _shape(self, name: str) -> tuple[int, int]:
+        height, width = self.jacobian.shapes[name]
+        return height, width + (self._blocks[name] is not None)
+
+    def _bytes(self) -> int:
+        sides = [side for name in self._blocks for side in self._shape(name) if side <= _WIDEST]
+        return 8 * sum(side**2 for side in sides) + 12 * self.jacobian.size
+
+    def _joined(self, features: Features) -> Iterator[tuple[str, Factor, Factor | None]]:
+        for name, bias in self._blocks.items():
+            if name in features.factors:
+                yield name, features.factors[name], features.factors.get(bias or "")
+
+    def _pass(self, task: str) -> Iterator[tuple[str, Factor, Factor | None, Tensor]]:
+        # One random row an example serves, unless all of them cost next to nothing.
+        work = len(self.train) * self.context.outputs[0].numel() * self.jacobian.size
+        for batch in self.train.batches(task=task):
+            for rows in self.rows(batch, sampled=work > 1e8):
+                weight = rows.scale * (rows.scale > 1e-9 * rows.scale.max())  # no denormal squares
+                for block in self._joined(rows):
+                    yield *block, weight.to(self.jacobian.like)
+
+    def _bases(self) -> State:
+        sums: dict[str, Any] = defaultdict(int)
+        for name, factor, bias, weight in self._pass("Covariances"):
+            for side, vectors in self._vectors(name, factor, bias, weight[:, None, None]):
+                if 1 < vectors.shape[2] <= _WIDEST:
+                    columns = vectors.permute(2, 0, 1).flatten(1)
+                    sums[f"{name}:{side}"] += wide(product(columns, columns))
+        keys = sorted(sums)
+        return {
+            key: _eigenvectors(self.train.total(sums.pop(key)), self.jacobian.like) for key in keys
+        }
+
+    def _vectors(
+        self, name: str, factor: Factor, bias: Factor | None, weight: Tensor
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Vectors (examples, positions, width) whose covariance gives each side's basis."""
+        if isinstance(factor, Lookup):
+            yield "right", factor.values * weight
+        elif isinstance(factor, Outer):
+            yield "left", factor.left * weight
+            for part in factor.parts(factor.positions * factor.shape[1]):
+                yield "right", self._inputs(name, part)
+        else:
+            values = self._dense(name, factor, bias) * weight
+            yield from (("left", values.mT), ("right", values))
+
+    def _inputs(self, name: str, factor: Outer) -> Tensor:
+        return factor.right if self._blocks[name] is None else F.pad(factor.right, (0, 1), value=1)
+
+    def _dense(self, name: str, factor: Factor, bias: Factor | None) -> Tensor:
+        values = factor.dense()
+        if self._blocks[name] is None:
+            return values
+        return F.pad(values, (0, 1)) if bias is None else torch.cat([values, bias.dense()], 2)
+
+    def _rotated(self, name: str, factor: Factor, bias: Factor | None) -> Iterator[tuple[int, Any]]:
+        """Runs of the block's gradients in its eigenbasis, each with its first position."""
+        left, right = self.state.get(f"{name}:left"), self.state.get(f"{name}:right")
+        if isinstance(factor, Lookup) and left is None and self._blocks[name] is None:
+            yield 0, Lookup(factor.index, _turn(factor.values, right), factor.shape[0])
+            return
+        # Turning the factors is cheaper for few positions. It needs the bias to be the sum of the
+        # output gradients, which it is unless weight and bias were used apart.
+        thin = isinstance(factor, Outer) and factor.positions <= min(factor.shape)
+        if isinstance(factor, Outer) and thin and self._blocks[name] is not None:
+            thin = bias is not None and close(bias.dense()[..., 0], factor.left.sum(1), 1e-4)
+        single = thin and factor.positions == 1  # type: ignore[attr-defined]
+        start = 0
+        for part in factor.parts(sum(factor.shape) if single else 2 * math.prod(factor.shape)):
+            if thin:
+                yield start, Outer(_turn(part.left, left), _turn(self._inputs(name, part), right))
+            else:
+                own = None if bias is None else bias[start : start + len(part)]
+                yield start, Dense(_turn_both(self._dense(name, part, own), left, right))
+            start += len(part)
+
+
+def _eigenvectors(covariance: Tensor, like: Tensor) -> Tensor:
+    """One eigenvector a row."""
+    return torch.linalg.eigh(covariance).eigenvectors.T.to(like).contiguous()
+
+
+def _turn(vectors: Tensor, basis: Tensor | None, back: bool = False) -> Tensor:
+    """The last axis in the basis, or out of it."""
+    if basis is None:
+        return vectors
+    return product(vectors.flatten(0, -2), basis.T if back else basis).view(vectors.shape)
+
+
+def _turn_both(
+    matrices: Tensor, left: Tensor | None, right: Tensor | None, back: bool = False
+) -> Tensor:
+    turned = _turn(matrices, right, back)
+    return turned if left is None else (left.T if back else left) @ turned
+
+
+def _add_squares(total: Tensor, factor: Factor, weights: Tensor) -> None:
+    """Adds `Σ_i weights_i G_i²`, entry by entry."""
+    if isinstance(factor, Lookup):
+        squares = wide(factor.merged().square() * weights[:, None, None])
+        total.index_add_(0, factor.index.flatten().to(total.device), squares.flatten(0, 1))
+    elif isinstance(factor, Outer) and factor.positions == 1:
+        left, right = factor.left[:, 0].square() * weights[:, None], factor.right[:, 0].square()
+        total += wide(product(left.T, right.T))
+    else:
+        total += wide(weights @ factor.dense().square().flatten(1)).view_as(total)
+
+
+def _weighted_squares(factor: Factor, weights: Tensor) -> Tensor:
+    """`Σ_jk weights_jk G_jk²` for each example."""
+    if isinstance(factor, Lookup):
+        return (factor.merged().square() * weights[factor.index]).sum((1, 2))
+    if isinstance(factor, Outer) and factor.positions == 1:
+        return (product(factor.right[:, 0].square(), weights) * factor.left[:, 0].square()).sum(1)
+    return factor.dense().square().flatten(1) @ weights.flatten()

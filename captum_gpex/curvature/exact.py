@@ -1,0 +1,62 @@
+"""The Gauss-Newton matrix in full, in float64."""
+
+import torch
+from torch import Tensor
+
+from .._context import Context
+from .._tensors import wide
+from ..gradients.features import Features
+from ..gradients.jacobian import Jacobian
+from ..posterior import LowRankPosterior
+from .base import Curvature, State
+
+
+class Exact(Curvature):
+    """`n H = UᵀU + n · damping · I` is the posterior's matrix, with the rows as `U`."""
+
+    @staticmethod
+    def bytes(context: Context, jacobian: Jacobian) -> int:
+        """The memory for the rows or their outer products, whichever is less, and a factor."""
+        side = min(jacobian.size, len(context.train) * context.outputs[0].numel())
+        return 3 * 8 * side * jacobian.size
+
+    def fit(self, damping: float | None) -> State:
+        size, what = self.jacobian.size, f"The exact curvature of {self.jacobian.size:,} parameters"
+        remedy = 'Pass curvature="auto" or fewer `layers=`'
+        self.context.budget.require(self.bytes(self.context, self.jacobian), what, remedy)
+        parts = (
+            rows.flatten(self.jacobian.shapes)
+            for batch in self.train.batches(task="Curvature")
+            for rows in self.rows(batch)
+        )
+        if len(self.train) * self.context.outputs[0].numel() < size:
+            rows = self.train.gather(torch.cat(list(parts)))
+            return {"rows": rows, "damping": self.scaled_damping(damping, rows.square().sum())}
+        outer = wide(self.jacobian.like).new_zeros(size, size)
+        for part in parts:
+            outer.addmm_(part.T, part)
+        outer = self.train.total(outer)
+        return {"outer": outer, "damping": self.scaled_damping(damping, outer.trace())}
+
+    def restore(self, state: State) -> None:
+        noise = len(self.train) * float(state["damping"])
+        if "rows" in state:
+            self.posterior = LowRankPosterior.fit(
+                state["rows"][:, None], 0 * state["rows"][:, :1], noise
+            )
+        else:
+            self.posterior = LowRankPosterior(state["outer"][None], 0 * state["outer"][:1], noise)
+
+    def solve(self, features: Features) -> Features:
+        solved = self._solve(features.flatten(self.jacobian.shapes))
+        return Features.unflatten(solved, self.jacobian.shapes, self.jacobian.like)
+
+    def quadratic(self, features: Features) -> Tensor:
+        flat = features.flatten(self.jacobian.shapes)
+        return (flat * self._solve(flat)).sum(1)
+
+    def query_bytes(self, features: Features) -> int:
+        return 4 * 8 * self.jacobian.size
+
+    def _solve(self, flat: Tensor) -> Tensor:
+        return self.posterior.solve(flat[:, None])[:, 0] * len(self.train)

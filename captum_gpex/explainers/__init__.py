@@ -1,0 +1,1 @@
+"""Global importances, each an explainer on the one base class."""

@@ -1,0 +1,128 @@
+"""Fits a kernel machine to the model's outputs, given only products with the kernel matrix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from scipy.optimize import brentq
+from torch import Tensor
+
+from ..errors import NumericalError
+
+ITERATIONS = 3000
+_MEMORY = 100
+
+Operator = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class SoftLoss:
+    """The task's plain loss between a machine's outputs and the model's, (examples, outputs).
+
+    Attributes:
+        link: "softmax", "sigmoid", or None for the squared loss. The last two are means over the
+            outputs, as in torch.
+        shape: One example's outputs.
+        axis: The class axis of a softmax, counting the batch's.
+    """
+
+    link: str | None
+    shape: tuple[int, ...]
+    axis: int
+
+    def gradient(self, values: Tensor, targets: Tensor) -> Tensor:
+        """`L′(values, targets)`."""
+        return self._mean(values) - self._mean(targets)
+
+    def curvature(self, values: Tensor) -> float:
+        """A typical eigenvalue of the Hessian; for the squared loss, the only one."""
+        if self.link is None:
+            return 2 / values.shape[1]
+        return float(
+            (
+                self._mean(values + 1e-4 * torch.eye(1, values.shape[1]).to(values))
+                - self._mean(values)
+            )[:, 0].mean()
+            * 1e4
+        )
+
+    def _mean(self, values: Tensor) -> Tensor:
+        if self.link == "softmax":
+            probabilities = values.view(-1, *self.shape).softmax(self.axis).flatten(1)
+            return probabilities * self.shape[self.axis - (self.axis > 0)] / values.shape[1]
+        return (values.sigmoid() if self.link else 2 * values) / values.shape[1]
+
+
+def solve(
+    kernel: Operator,
+    precondition: Operator,
+    loss: SoftLoss,
+    targets: Tensor,
+    offset: Tensor,
+    l2: float,
+    tolerance: float,
+) -> Tensor:
+    """The `α = −L′(g, targets) / (n · l2)` at which `g = K α + offset`.
+
+    This minimises `mean L(g, targets) + (l2 / 2) αᵀKα` by L-BFGS in the kernel's function space.
+    A function is held as the pair `(a, K a)`, so inner products and the line search are free, and
+    an iteration costs one product with `K`.
+
+    Args:
+        kernel: `a ↦ K a`.
+        precondition: Approximates `(l2 · I + W K / n)⁻¹`, for `W` the loss's Hessian.
+        tolerance: The largest gap between `K α + offset` and `g`, relative to the targets' size.
+    """
+    n, size = len(targets), float(targets.square().mean().sqrt()) or 1.0
+
+    def paired(coefficients: Tensor) -> Tensor:
+        return torch.stack([coefficients, kernel(coefficients)])
+
+    def dot(a: Tensor, b: Tensor) -> Tensor:
+        return torch.vdot(a[0].flatten(), b[1].flatten())
+
+    def residual(point: Tensor) -> Tensor:
+        return loss.gradient(point[1] + offset, targets) / n + l2 * point[0]
+
+    point = targets.new_zeros(2, *targets.shape)
+    gradient = paired(residual(point))
+    history: list[tuple[Tensor, Tensor]] = []
+    memory = max(5, min(_MEMORY, 2**26 // point.numel()))
+    for _ in range(ITERATIONS):
+        gap = float(gradient[1].abs().max()) / l2 / size
+        if gap <= tolerance:
+            return point[0] - gradient[0] / l2
+        direction, shares = -gradient, []
+        for step, change in reversed(history):
+            shares.append(dot(step, direction) / dot(step, change))
+            direction = direction - shares[-1] * change
+        direction = precondition(direction)
+        for (step, change), share in zip(history, reversed(shares)):
+            direction = direction + (share - dot(change, direction) / dot(step, change)) * step
+        length = _line_search(
+            lambda t: float(
+                torch.vdot(residual(point + t * direction).flatten(), direction[1].flatten())
+            )
+        )  # noqa: B023
+        if not length:
+            if not history:
+                break
+            history = []
+            continue
+        point = point + length * direction
+        before, gradient = gradient, paired(residual(point))
+        history = [*history[1 - memory :], (length * direction, gradient - before)]
+    raise NumericalError(
+        f"The surrogate's scores miss its prediction by {gap:.1e} of the outputs' size; expected "
+        f"{tolerance:g}. Raise `l2` (now {l2:g}) or `tolerance`, or use a float64 model."
+    )
+
+
+def _line_search(slope: Callable[[float], float]) -> float:
+    """The root of a convex function's slope; zero if it does not fall at first."""
+    if not slope(0.0) < 0:
+        return 0.0
+    high = 1.0
+    while slope(high) < 0 and high < 1e12:
+        high *= 4
+    return brentq(slope, 0.0, high, xtol=1e-300, rtol=1e-6, maxiter=500) if high < 1e12 else 0.0

@@ -1,0 +1,1 @@
+"""Per-example gradients: a small rule per operation, and the general route."""

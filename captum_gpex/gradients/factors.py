@@ -1,0 +1,335 @@
+"""One parameter's per-example gradients, in whichever form is cheapest to hold and multiply.
+
+A parameter is seen as a matrix: its first axis by all the others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._tensors import product
+
+_SCRATCH = 2**23 - 2**16  # elements of one temporary: below 32 MiB, malloc reuses its pages
+
+
+class Factor:
+    """A matrix per example. `dense` defines it; subclasses give shortcuts that never form it."""
+
+    shape: tuple[int, int]
+    tensors: tuple[Tensor, ...]
+
+    def __len__(self) -> int:
+        return self.tensors[0].shape[0]
+
+    def __getitem__(self, index: Any) -> Factor:
+        raise NotImplementedError
+
+    def dense(self) -> Tensor:
+        """The matrices, (examples, *shape)."""
+        raise NotImplementedError
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def compact(self) -> Factor:
+        """The form to keep, or to score many queries against."""
+        return Dense(self.dense()) if len(self) * math.prod(self.shape) <= self._numel() else self
+
+    def as_query(self) -> Factor:
+        """The form to score many examples against."""
+        return Dense(self.dense())
+
+    def query_elements(self) -> int:
+        """The numbers that one example takes in that form."""
+        return math.prod(self.shape)
+
+    def inner(self, query: Factor) -> Tensor:
+        """Frobenius products with the rows of `query.as_query()`, (queries, examples)."""
+        flat = query.dense().flatten(1)
+        parts = self.parts(math.prod(self.shape))
+        return torch.cat([product(flat, part.dense().flatten(1)) for part in parts], 1)
+
+    def squared_norms(self) -> Tensor:
+        """(examples,)."""
+        parts = self.parts(math.prod(self.shape))
+        return torch.cat([torch.linalg.vector_norm(p.dense(), dim=(1, 2)) for p in parts]) ** 2
+
+    def combine(self, weights: Tensor) -> Tensor:
+        """`weights @ matrices` for weights (sums, examples): (sums, *shape)."""
+        total, start = weights.new_zeros(len(weights), math.prod(self.shape)), 0
+        for part in self.parts(math.prod(self.shape)):
+            total.addmm_(weights[:, start : start + len(part)], part.dense().flatten(1))
+            start += len(part)
+        return total.unflatten(1, self.shape)
+
+    def parts(self, elements: int) -> Iterator[Any]:
+        """Runs of examples small enough for a temporary of `elements` each."""
+        size = max(1, _SCRATCH // max(elements, 1))
+        if size >= len(self):
+            return iter([self])
+        size = math.ceil(len(self) / math.ceil(len(self) / size))
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def _numel(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors)
+
+
+class Dense(Factor):
+    """The matrices themselves."""
+
+    def __init__(self, values: Tensor) -> None:
+        rows = values.shape[1] if values.ndim > 1 else 1
+        self.values = values.reshape(values.shape[0], rows, -1)
+        self.shape, self.tensors = (rows, self.values.shape[2]), (self.values,)
+
+    def __getitem__(self, index: Any) -> Dense:
+        return Dense(self.values[index])
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def compact(self) -> Dense:
+        return self
+
+    as_query = compact
+
+    def parts(self, elements: int) -> Iterator[Any]:
+        return iter([self]) if elements <= math.prod(self.shape) else super().parts(elements)
+
+    @cached_property
+    def by_entry(self) -> Tensor:
+        """(entries, examples), the layout in which `Lookup` gathers from queries."""
+        return self.values.flatten(1).T.contiguous()
+
+
+class Outer(Factor):
+    """`Σ_t left_t right_tᵀ` over positions, from factors (examples, positions, width)."""
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        self.left, self.right, self.tensors = left, right, (left, right)
+        self.shape, self.positions = (left.shape[2], right.shape[2]), left.shape[1]
+
+    def __getitem__(self, index: Any) -> Outer:
+        return Outer(self.left[index], self.right[index])
+
+    def dense(self) -> Tensor:
+        if self.positions == 1:
+            return self.left.mT * self.right
+        return self.left.mT @ self.right
+
+    def as_query(self) -> Factor:
+        if self._pairs_pay(self.positions):
+            return Outer(self.left.contiguous(), self.right.contiguous())
+        return super().as_query()
+
+    def query_elements(self) -> int:
+        paired = self._pairs_pay(self.positions)
+        return self.positions * sum(self.shape) if paired else super().query_elements()
+
+    def inner(self, query: Factor) -> Tensor:
+        if isinstance(query, Outer) and self._pairs_pay(query.positions, margin=4):
+            pairs = len(query) * query.positions * self.positions
+            parts = self.parts(max(pairs, self.positions * self.shape[1]))
+            return torch.cat([part._by_pairs(query) for part in parts], 1)
+        if self.positions == 1 or len(query) <= 2:
+            values = query.dense()
+            parts = self.parts(len(query) * self.positions * self.shape[0])
+            return torch.cat([part._by_tangent(values) for part in parts], 1)
+        return super().inner(query)
+
+    def squared_norms(self) -> Tensor:
+        if self.positions * sum(self.shape) > math.prod(self.shape):
+            return super().squared_norms()
+        left, right = self.left, self.right
+        return ((left @ left.mT) * (right @ right.mT)).sum((1, 2)).clamp(min=0)
+
+    def combine(self, weights: Tensor) -> Tensor:
+        if self.positions > 1 and len(weights) > 1:
+            return super().combine(weights)
+        left, right = self.left.permute(2, 0, 1), self.right.flatten(0, 1).T.contiguous()
+        runs = weights.split(max(1, _SCRATCH // left.numel()))
+        sums = [
+            product((run[:, None, :, None] * left).flatten(2).flatten(0, 1), right) for run in runs
+        ]
+        return torch.cat(sums).view(len(weights), *self.shape)
+
+    def _pairs_pay(self, positions: int, margin: float = 1) -> bool:
+        cost = positions * self.positions * sum(self.shape)
+        return positions * self.positions == 1 or cost < margin * math.prod(self.shape)
+
+    def _by_pairs(self, query: Outer) -> Tensor:
+        """`Σ_st (left_s·left_t)(right_s·right_t)`."""
+        pairs = product(query.left.flatten(0, 1), self.left.flatten(0, 1))
+        pairs *= product(query.right.flatten(0, 1), self.right.flatten(0, 1))
+        if query.positions * self.positions == 1:
+            return pairs
+        return (
+            pairs.view(len(query), query.positions, -1).sum(1).unflatten(1, (len(self), -1)).sum(2)
+        )
+
+    def _by_tangent(self, values: Tensor) -> Tensor:
+        """`Σ_t left_tᵀ W right_t`: the layer run with each query's matrix as its weight."""
+        moved = product(self.right.flatten(0, 1), values.flatten(0, 1))
+        moved = moved.view(len(self), self.positions, len(values), -1)
+        return (moved @ self.left[..., None]).sum((1, 3)).T
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a convolution slides its kernel."""
+
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int = 1
+
+    def options(self) -> tuple[Any, ...]:
+        """The trailing arguments of `torch.convolution`."""
+        return self.stride, self.padding, self.dilation, False, [0] * len(self.kernel), self.groups
+
+    def weight_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor:
+        """The gradient by the weight, summed over the batch."""
+        shape = (delta.shape[1], inputs.shape[1] // self.groups, *self.kernel)
+        weight, wanted = delta.new_empty(1).expand(shape), (False, True, False)
+        backward = torch.ops.aten.convolution_backward
+        return backward(delta, inputs, weight, None, *self.options(), wanted)[1]
+
+
+class Convolution(Outer):
+    """An `Outer` of output gradients and input patches, which are cut out only when needed."""
+
+    def __init__(self, delta: Tensor, inputs: Tensor, geometry: Geometry) -> None:
+        self.delta, self.inputs, self.geometry = delta, inputs, geometry
+        self.tensors, self.positions = (delta, inputs), math.prod(delta.shape[2:])
+        width = inputs.shape[1] // geometry.groups * math.prod(geometry.kernel)
+        self.shape = (delta.shape[1], width)
+
+    def __getitem__(self, index: Any) -> Convolution:
+        return Convolution(self.delta[index], self.inputs[index], self.geometry)
+
+    @property
+    def left(self) -> Tensor:  # type: ignore[override]
+        return self.delta.flatten(2).mT
+
+    @property
+    def right(self) -> Tensor:  # type: ignore[override]
+        g, axes = self.geometry, len(self.geometry.kernel)
+        patches = F.pad(self.inputs, [side for pad in reversed(g.padding) for side in (pad, pad)])
+        for axis, (size, stride, gap) in enumerate(zip(g.kernel, g.stride, g.dilation)):
+            patches = patches.unfold(2 + axis, gap * (size - 1) + 1, stride)[..., ::gap]
+        order = (0, 1, *range(2 + axes, 2 + 2 * axes), *range(2, 2 + axes))
+        return patches.permute(order).reshape(len(self), -1, self.positions).mT
+
+    def dense(self) -> Tensor:
+        if self.geometry.groups == 1 and (self.positions <= 16 or self.inputs.shape[1] < 8):
+            return torch.cat([Outer.dense(p) for p in self.parts(self.positions * self.shape[1])])
+        each = replace(self.geometry, groups=len(self) * self.geometry.groups)  # a group an example
+        delta, inputs = self.delta.flatten(0, 1)[None], self.inputs.flatten(0, 1)[None]
+        return each.weight_gradient(delta, inputs).reshape(len(self), *self.shape)
+
+    def combine(self, weights: Tensor) -> Tensor:
+        if len(weights) > 1:
+            return super().combine(weights)
+        delta = self.delta * weights.view(-1, *[1] * (self.delta.ndim - 1))
+        return self.geometry.weight_gradient(delta, self.inputs).reshape(1, *self.shape)
+
+    def _by_tangent(self, values: Tensor) -> Tensor:
+        if self.positions == 1:
+            return super()._by_tangent(values)
+        weight = values.reshape(-1, self.inputs.shape[1], *self.geometry.kernel)
+        moved = torch.convolution(self.inputs, weight, None, *self.geometry.options())
+        return (moved.unflatten(1, (len(values), -1)) * self.delta[:, None]).flatten(2).sum(2).T
+
+
+class Lookup(Factor):
+    """A table that is zero but for `values` (examples, positions, width) added to rows `index`."""
+
+    def __init__(self, index: Tensor, values: Tensor, height: int) -> None:
+        self.index, self.values, self.tensors = index, values, (index, values)
+        self.shape = (height, values.shape[2])
+
+    def __getitem__(self, index: Any) -> Lookup:
+        return Lookup(self.index[index], self.values[index], self.shape[0])
+
+    def dense(self) -> Tensor:
+        table = self.values.new_zeros(len(self), *self.shape)
+        return table.scatter_add_(1, self.index[..., None].expand_as(self.values), self.values)
+
+    def as_query(self) -> Factor:
+        return self
+
+    def query_elements(self) -> int:
+        return 2 * min(self.shape[0], 64 * self.index.shape[1]) * self.shape[1]  # see `used`
+
+    @cached_property
+    def used(self) -> tuple[Tensor, Dense]:
+        """The tables without the rows that none uses, and each row's place there (0 if unused)."""
+        rows, places = self.index.unique(return_inverse=True)
+        place = self.index.new_zeros(self.shape[0])
+        place[rows] = torch.arange(1, len(rows) + 1, device=rows.device)
+        return place, Dense(Lookup(places + 1, self.values, len(rows) + 1).dense())
+
+    def inner(self, query: Factor) -> Tensor:
+        index, width = self.index, self.shape[1]
+        if isinstance(query, Lookup):
+            place, table = query.used
+            index = place[index]
+        else:
+            table = query if isinstance(query, Dense) else Dense(query.dense())
+        entries = index[..., None] * width + torch.arange(width, device=index.device)
+        weights = self.values.flatten(1).to(table.values.dtype)
+        return F.embedding_bag(
+            entries.flatten(1), table.by_entry, mode="sum", per_sample_weights=weights
+        ).T
+
+    def merged(self) -> Tensor:
+        """`values` with each example's repeats of a row moved to one position, zero at the rest."""
+        order = self.index.sort(1)
+        first = order.indices.gather(1, torch.searchsorted(order.values, self.index.contiguous()))
+        return Lookup(first, self.values, self.index.shape[1]).dense()
+
+    def squared_norms(self) -> Tensor:
+        return self.merged().square().sum((1, 2))
+
+    def combine(self, weights: Tensor) -> Tensor:
+        total = self.values.new_zeros(len(weights), *self.shape)
+        for table, row in zip(total, weights):
+            values = (self.values * row[:, None, None]).flatten(0, 1)
+            table.index_add_(0, self.index.flatten(), values)
+        return total
+
+
+def add(factors: Sequence[Factor]) -> Factor:
+    """The sum of the same examples' gradients from several uses of a parameter."""
+    return factors[0] if len(factors) == 1 else _join(factors, dim=1)
+
+
+def concatenate(factors: Sequence[Factor]) -> Factor:
+    """The examples of all `factors`, in order."""
+    return factors[0] if len(factors) == 1 else _join(factors, dim=0)
+
+
+def _join(factors: Sequence[Any], dim: int) -> Factor:
+    def joined(name: str) -> Tensor:
+        parts = [getattr(factor, name) for factor in factors]
+        if dim == 0:  # positions of zeros add nothing
+            most = max(part.shape[1] for part in parts)
+            parts = [F.pad(p, (0, 0) * (p.ndim - 2) + (0, most - p.shape[1])) for p in parts]
+        return torch.cat(parts, dim)
+
+    if all(isinstance(factor, Outer) for factor in factors):
+        return Outer(joined("left"), joined("right"))
+    if all(isinstance(factor, Lookup) for factor in factors):
+        return Lookup(joined("index"), joined("values"), factors[0].shape[0])
+    values = [factor.dense() for factor in factors]
+    return Dense(sum(values[1:], values[0]) if dim else torch.cat(values))

@@ -1,0 +1,142 @@
+"""Per-example feature vectors, held as one factor per parameter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._tensors import at_least_single, rows, wide
+from .factors import Dense, Factor, concatenate
+
+Shapes = Mapping[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Features:
+    """Row `i` is `scale[i]` times the factors' matrices for example `i`, end to end.
+
+    The float64 `scale` carries magnitudes, such as a confident prediction's loss gradient, that
+    would underflow in the factors. A factor that is missing is zero.
+    """
+
+    factors: Mapping[str, Factor]
+    scale: Tensor
+
+    @staticmethod
+    def of(value: Tensor | Mapping[str, Tensor] | Features) -> Features:
+        """Features from a tensor (examples, ...), or a mapping of such tensors."""
+        if isinstance(value, Features):
+            return value
+        named = value if isinstance(value, Mapping) else {"features": value}
+        factors = {name: Dense(at_least_single(part.detach())) for name, part in named.items()}
+        first = next(iter(factors.values())).values
+        return Features(factors, wide(first.new_ones(len(first))))
+
+    def __len__(self) -> int:
+        return self.scale.shape[0]
+
+    def __getitem__(self, index: Any) -> Features:
+        return Features(self.map(lambda factor: factor[index]).factors, self.scale[index])
+
+    def __mul__(self, scale: Tensor | float) -> Features:
+        """Each row times a number."""
+        return Features(self.factors, self.scale * scale)
+
+    @property
+    def nbytes(self) -> int:
+        return self.scale.nbytes + sum(factor.nbytes for factor in self.factors.values())
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: factor.shape for name, factor in self.factors.items()}
+
+    def map(self, function: Callable[[Factor], Factor]) -> Features:
+        return Features({name: function(f) for name, f in self.factors.items()}, self.scale)
+
+    def compact(self) -> Features:
+        """The same rows in the form to keep."""
+        return self.map(lambda factor: factor.compact())
+
+    def as_query(self) -> Features:
+        """The same rows in the form for the left side of `inner`."""
+        return self.map(lambda factor: factor.as_query())
+
+    def query_bytes(self) -> int:
+        """What one of these rows takes as a query."""
+        return sum(f.query_elements() * f.tensors[-1].element_size() for f in self.factors.values())
+
+    def inner(self, other: Features) -> Tensor:
+        """The inner product of each row with each of `other`'s, in float64."""
+        parts = (f.inner(self.factors[n]) for n, f in other.factors.items() if n in self.factors)
+        total = next(parts, None)
+        if total is None:
+            return self.scale.new_zeros(len(self), len(other))
+        for part in parts:
+            total = total + part
+        return wide(total).mul_(self.scale[:, None]).mul_(other.scale)
+
+    def squared_norms(self) -> Tensor:
+        """Each row's inner product with itself, in float64."""
+        return self.scale**2 * sum(wide(f.squared_norms()) for f in self.factors.values())
+
+    def combine(self, weights: Tensor) -> Features:
+        """`weights @ rows` for float64 weights (sums, rows)."""
+        weights, scale = normalised(weights * self.scale)
+        combined = self.map(lambda f: Dense(f.combine(weights.to(f.tensors[-1]))))
+        return Features(combined.factors, scale)
+
+    def plus(self, other: Features | None) -> Features:
+        """The sum, row by row, as dense matrices."""
+        if other is None:
+            return self
+        scale = torch.maximum(self.scale.abs(), other.scale.abs()).clamp(min=1e-300)
+        sums: dict[str, Tensor] = {}
+        for features in (self, other):
+            for name, factor in features.factors.items():
+                values = factor.dense()
+                share = (features.scale / scale).to(values)[:, None, None]
+                sums[name] = sums[name].addcmul_(values, share) if name in sums else values * share
+        return Features({name: Dense(values) for name, values in sums.items()}, scale)
+
+    def flatten(self, shapes: Shapes) -> Tensor:
+        """The rows as one float64 matrix, with the factors in the order of `shapes`."""
+        parts = [
+            wide(self.factors[name].dense().flatten(1))
+            if name in self.factors
+            else self.scale.new_zeros(len(self), math.prod(shape))
+            for name, shape in shapes.items()
+        ]
+        return torch.cat(parts, 1).mul_(self.scale[:, None])
+
+    @staticmethod
+    def unflatten(matrix: Tensor, shapes: Shapes, like: Tensor) -> Features:
+        """The inverse of `flatten`, with factors of the type and on the device of `like`."""
+        matrix, scale = normalised(matrix)
+        parts = matrix.to(like).split([math.prod(shape) for shape in shapes.values()], 1)
+        named = zip(shapes.items(), parts)
+        return Features({n: Dense(p.unflatten(1, s).contiguous()) for (n, s), p in named}, scale)
+
+    @staticmethod
+    def concatenate(parts: Sequence[Features]) -> Features:
+        """The rows of all `parts`, in order."""
+        found = {name: factor for part in parts for name, factor in part.factors.items()}
+
+        def factor(part: Features, name: str) -> Factor:
+            if name in part.factors:
+                return part.factors[name]
+            return Dense(found[name].tensors[-1].new_zeros(len(part), *found[name].shape))
+
+        factors = {name: concatenate([factor(part, name) for part in parts]) for name in found}
+        return Features(factors, torch.cat([part.scale for part in parts]))
+
+
+def normalised(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """Flat float64 rows divided by their largest magnitudes, and those magnitudes."""
+    vectors = rows(wide(vectors))
+    scale = vectors.abs().amax(1)
+    return vectors / scale.clamp(min=torch.finfo(scale.dtype).tiny)[:, None], scale

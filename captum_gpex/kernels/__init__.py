@@ -1,0 +1,22 @@
+"""Kernels: how alike the model finds two examples."""
+
+from .._batch import Batch
+from ..errors import InputError
+from ..gradients.features import Features
+from .base import Kernel
+from .influence import Influence
+from .last_layer import LastLayer
+from .tangent import NTK
+
+__all__ = ["NTK", "Batch", "Features", "Influence", "Kernel", "LastLayer"]
+
+_NAMED = {"last_layer": LastLayer, "ntk": NTK, "influence": Influence}
+
+
+def as_kernel(kernel: Kernel | str) -> Kernel:
+    """The kernel that a `kernel=` argument stands for."""
+    if isinstance(kernel, Kernel):
+        return kernel
+    if kernel not in _NAMED:
+        raise InputError(f"kernel is {kernel!r}; expected one of {[*_NAMED]} or a Kernel instance.")
+    return _NAMED[kernel]()

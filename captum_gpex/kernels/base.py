@@ -1,0 +1,169 @@
+"""The kernel interface."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._batch import Batch
+from .._context import Context, positive
+from .._tensors import at_least_single, rows
+from ..errors import InputError
+from ..gradients.features import Features, normalised
+from ..gradients.jacobian import Trace
+
+State = dict[str, Tensor]
+
+
+class Kernel(ABC):
+    """A matrix-valued kernel, known through `sᵀ K(x, z) α = ψ(x, s) · P ψ(z, α)`.
+
+    A subclass must write `features`, which is `ψ`. `P` is the identity unless it also writes
+    `precondition`. Kernels add, and scale by positive numbers. An explainer works on bound copies
+    of a kernel, so one object can serve many explainers.
+
+    Attributes:
+        context: On a bound copy, the network, training set, loss, budget and seed.
+        state: On a bound copy, what `fit` returned.
+        weight: The factor by which this kernel is scaled.
+    """
+
+    context: Context
+    state: State
+    weight: float = 1.0
+
+    @abstractmethod
+    def features(self, batch: Batch, v: Tensor) -> Tensor | Mapping[str, Tensor] | Features:
+        """`ψ(x, v)`, one row per example, linear in `v` (examples, outputs).
+
+        The inputs are `batch.inputs` and `batch.kwargs`, on the device of `self.model`. For a
+        scalar kernel `φ(x)·φ(z)`, return `v[:, :, None] * φ[:, None, :]`.
+        """
+
+    @property
+    def model(self) -> nn.Module:
+        """The explained model, in evaluation mode."""
+        return self.context.network.model
+
+    def fit(self) -> State:
+        """Returns the tensors that the kernel needs from `self.context.train`.
+
+        Iterate over `train.batches()` and pass each sum through `train.total`, which adds up the
+        shards of a distributed run.
+        """
+        return {}
+
+    def restore(self, state: State) -> None:
+        """Takes on what `fit` returned, now or before a save."""
+        self.state = state
+
+    def precondition(self, features: Features) -> Features:
+        """`P ψ` for queries. `P` must be symmetric and positive semi-definite."""
+        return features
+
+    def diagonal(self, features: Features) -> Tensor:
+        """`ψ · P ψ` for each row."""
+        if type(self).precondition is Kernel.precondition:
+            return features.squared_norms()
+        parts = [features[start : start + 32] for start in range(0, len(features), 32)]
+        return torch.cat([self.precondition(p.as_query()).inner(p).diagonal() for p in parts])
+
+    def combine(self, batch: Batch, v: Tensor) -> Features:
+        """`Σ_i ψ(x_i, v_i)` as one row."""
+        with self.trace(batch) as trace:
+            features = trace.features(v)
+        return features.combine(features.scale.new_ones(1, len(features)))
+
+    def evaluate(self, batch: Batch, row: Features) -> Tensor:
+        """`ψ(x_i, e_j) · row` for every example `i` and output `j`, in float64."""
+        with self.trace(batch) as trace:
+            basis = torch.eye(trace.outputs[0].numel(), device=trace.outputs.device)
+            return torch.cat([row.inner(trace.features(e.expand(len(batch), -1))) for e in basis]).T
+
+    def head_features(self, batch: Batch) -> Tensor | None:
+        """`u` (examples, 1 or outputs, D) if `K` is diagonal with entries `u_j(x)·u_j(z)`."""
+        return None
+
+    @contextmanager
+    def trace(self, batch: Batch) -> Iterator[Trace]:
+        """The network's outputs and `features`. Override it to get both from one pass."""
+        network = self.context.network
+        outputs = network(batch)
+
+        def features(v: Tensor) -> Features:
+            v, scale = normalised(v)
+            found = Features.of(self.features(network.place(batch), v.to(at_least_single(outputs))))
+            if len(found) != len(v):
+                raise InputError(
+                    f"{type(self).__name__}.features gave {len(found)} rows for {len(v)} examples; "
+                    "expected one each. Keep the batch axis first."
+                )
+            return found * scale
+
+        yield Trace(outputs, features)
+
+    def bind(self, context: Context) -> list[Kernel]:
+        """The terms of this kernel, as copies that know their context."""
+        bound = copy.copy(self)
+        bound.context = context
+        vars(bound).pop("sample", None)
+        return [bound]
+
+    @cached_property
+    def sample(self) -> Features:
+        """A bound copy's features for a few examples, which show faults and sizes early."""
+        with self.trace(self.context.probe) as trace:
+            return trace.features(rows(torch.ones_like(trace.outputs)).cumsum(1))
+
+    def example_bytes(self) -> int:
+        """The memory that one example's features take while they are computed."""
+        return 2 * self.sample.nbytes // len(self.sample)
+
+    def query_bytes(self) -> int:
+        """The memory that one query takes while it is preconditioned and scored."""
+        return 2 * self.sample.query_bytes()
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments for a bound copy, as JSON values and tensors."""
+        return {}
+
+    def __add__(self, other: Kernel) -> Kernel:
+        return Sum([self, other]) if isinstance(other, Kernel) else NotImplemented
+
+    def __radd__(self, other: int) -> Kernel:
+        return self if other == 0 else NotImplemented  # for `sum`
+
+    def __mul__(self, factor: float) -> Kernel:
+        return Sum([self], positive("A kernel's factor", factor))
+
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class Sum(Kernel):
+    """Kernels added and scaled. Binding takes it apart into its terms."""
+
+    def __init__(self, parts: list[Kernel], weight: float = 1.0) -> None:
+        self.parts, self.weight = parts, weight
+
+    def features(self, batch: Batch, v: Tensor) -> Features:
+        raise InputError("A sum of kernels has no features of its own; ask each of its `parts`.")
+
+    def bind(self, context: Context) -> list[Kernel]:
+        terms = [term for part in self.parts for term in part.bind(context)]
+        for term in terms:
+            term.weight *= self.weight
+        return terms
+
+    def __repr__(self) -> str:
+        parts = " + ".join(map(repr, self.parts))
+        return parts if self.weight == 1 else f"{self.weight:g} * ({parts})"

@@ -1,0 +1,87 @@
+"""The influence-function kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checkpoints import Checkpoints
+from .._context import Temperature, check_temperature, positive
+from .._network import Layer
+from ..curvature import CURVATURES, Curvature, choose
+from ..errors import InputError
+from ..gradients.features import Features
+from .base import State
+from .tangent import NTK
+
+
+class Influence(NTK):
+    """`K(x, z) = J(x) H⁻¹ J(z)ᵀ`, with `H` the mean Gauss-Newton matrix plus `damping · I`.
+
+    Args:
+        curvature: How `H` is inverted. "exact" suits a few thousand parameters; "cg" is exact to a
+            tolerance at any size, but slow; "ekfac" and "low_rank" are approximations whose cost
+            is linear in the training set. "auto" chooses by the sizes of model and data.
+        damping: Absolute: on a convex model, the weight decay. None scales it to the curvature.
+        temperature: Divides the logits in `H`, which keeps a confident model's curvature from
+            resting on a few examples. "auto" is the least at which the mean top probability on the
+            training set is at most 0.9.
+        layers: As in `NTK`.
+        checkpoints: As in `NTK`. Each has its own curvature and temperature.
+    """
+
+    solver: Curvature
+
+    def __init__(
+        self,
+        curvature: str = "auto",
+        damping: float | None = None,
+        temperature: Temperature = 1.0,
+        layers: Layer | Sequence[Layer] | None = None,
+        checkpoints: Checkpoints | None = None,
+    ) -> None:
+        super().__init__(layers, checkpoints)
+        if curvature != "auto" and curvature not in CURVATURES:
+            raise InputError(
+                f"curvature is {curvature!r}; expected one of {['auto', *CURVATURES]}."
+            )
+        self.curvature, self.temperature = curvature, check_temperature(temperature)
+        self.damping = None if damping is None else positive("damping", damping, " or None")
+
+    def fit(self) -> State:
+        self.context.limit_batch(self.example_bytes())
+        if self.curvature == "auto":
+            self.curvature = choose(self.context, self.jacobian)
+        temperature = self.context.temperature(self.temperature)
+        self.solver = CURVATURES[self.curvature](self.context, self.jacobian, temperature)
+        return {
+            "temperature": torch.tensor(temperature, dtype=torch.float64),
+            **self.solver.fit(self.damping),
+        }
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        if not hasattr(self, "solver"):
+            temperature = float(state["temperature"])
+            self.solver = CURVATURES[self.curvature](self.context, self.jacobian, temperature)
+        self.solver.restore(state)
+
+    def precondition(self, features: Features) -> Features:
+        return self.solver.solve(features)
+
+    def diagonal(self, features: Features) -> Tensor:
+        return self.solver.quadratic(features)
+
+    def query_bytes(self) -> int:
+        return self.sample.query_bytes() + self.solver.query_bytes(self.sample)
+
+    def settings(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("curvature", "damping", "temperature")}
+        return own | super().settings()
+
+    def _arguments(self) -> list[str]:
+        own = [repr(self.curvature), f"damping={self.damping}", f"temperature={self.temperature!r}"]
+        return own + super()._arguments()
