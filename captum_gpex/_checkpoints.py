@@ -45,6 +45,12 @@ def list_checkpoints(checkpoints: Checkpoints) -> list[Any]:
     return entries
 
 
+def natural_order(checkpoints: Checkpoints) -> list[Any]:
+    """`list_checkpoints`, with a list of names sorted too, as Captum has it."""
+    entries = list_checkpoints(checkpoints)
+    return sorted(entries, key=_natural) if all(isinstance(e, str) for e in entries) else entries
+
+
 def read_checkpoint(
     model: nn.Module, checkpoint: Any, load: LoadFunction | None = None
 ) -> tuple[Weights, float]:

@@ -13,20 +13,26 @@ _SATURATED = 100.0  # a logit whose probability rounds to 0 or 1
 class Loss:
     """A loss, and what a few examples reveal about its form.
 
+    Args:
+        literal: Differentiate the loss as it is, even if the outputs are log-probabilities.
+
     Attributes:
         link: "softmax" or "sigmoid" for a cross-entropy on logits (with any weights, smoothing or
             ignored labels), else None. It is found numerically, so plain functions have one too.
         axis: The class axis of a softmax.
     """
 
-    def __init__(self, loss_fn: LossFunction, outputs: Tensor, labels: Tensor) -> None:
+    def __init__(
+        self, loss_fn: LossFunction, outputs: Tensor, labels: Tensor, literal: bool = False
+    ) -> None:
         self.per_example = PerExample(loss_fn)
         outputs = wide(outputs)
         self.axis = 1
         # Normalising log-probabilities again changes no gradient by the parameters, and turns
         # their negative log-likelihood, which is flat in them, into a cross-entropy.
         axes = [a for a in (1, -1) if outputs.ndim > 1 and outputs.shape[a] > 1]
-        self._log_axis = next((a for a in axes if outputs.logsumexp(a).abs().max() < 0.02), None)
+        normalised = (a for a in axes if not literal and outputs.logsumexp(a).abs().max() < 0.02)
+        self._log_axis = next(normalised, None)
         self.link = self._find_link(outputs, labels, axes)
 
     def values(self, outputs: Tensor, labels: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class Network:
     def __init__(self, model: nn.Module, layer: Layer | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"model is a {type(model).__name__}; expected a torch.nn.Module.")
-        self.model = unwrap(model)
+        self.given, self.model = model, unwrap(model)
         self.layer = None if layer is None else self.module(layer)
         self.weights: Weights = {}
         self.named = dict(self.model.named_parameters())
@@ -127,17 +127,18 @@ class Network:
         near = difflib.get_close_matches(str(layer), list(filter(None, modules)), n=5, cutoff=0.0)
         raise InputError(f"The model has no layer {layer!r}. The nearest names are {near}.")
 
-    def parameter_names(self, layers: Layer | Sequence[Layer] | None = None) -> list[str]:
-        """The trainable parameters of the model or of `layers`; all of them if none is."""
-        names = list(self.named)
-        if layers is not None:
-            chosen = [layers] if isinstance(layers, str | nn.Module) else layers
-            inside = {id(p) for layer in chosen for p in self.module(layer).parameters()}
-            names = [name for name in names if id(self.named[name]) in inside]
-        names = [name for name in names if self.named[name].is_floating_point()]
+    def parameter_names(
+        self, layers: Sequence[Layer] | None = None, frozen: bool = False
+    ) -> list[str]:
+        """The trainable parameters of the model or of each of `layers`; all where none is."""
+        name_of = {id(parameter): name for name, parameter in self.named.items()}
+        names: list[str] = []
+        for module in [self.model] if layers is None else map(self.module, layers):
+            own = [p for p in module.parameters() if p.is_floating_point()]
+            names += [name_of[id(p)] for p in [p for p in own if p.requires_grad or frozen] or own]
         if not names:
             raise InputError(f"No parameters in layers={layers!r}; choose layers that have some.")
-        return [name for name in names if self.named[name].requires_grad] or names
+        return list(dict.fromkeys(names))
 
     def fingerprint(self) -> str:
         """A digest of the model's own parameters and persistent buffers."""

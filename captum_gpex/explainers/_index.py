@@ -17,7 +17,6 @@ from ..errors import InputError
 from ..gradients.factors import Factor, Lookup, Outer
 from ..gradients.features import Features
 from ..kernels import Kernel
-from ..kernels.tangent import JacobianKernel
 
 _MAGIC = b"captum_gpex index 1\n"
 
@@ -36,12 +35,9 @@ class ProjectedIndex:
             raise InputError(f"rank is {rank!r}; expected a positive integer.")
         self.context, shard = terms[0].context, terms[0].context.train.shard
         self.like = next(iter(terms[0].sample.factors.values())).tensors[-1].new_empty(0)
-        shapes = [
-            t.jacobian.shapes if isinstance(t, JacobianKernel) else t.sample.shapes for t in terms
-        ]
         self.sides = [
-            {name: self._sides(f"{place}{name}", shape, rank) for name, shape in each.items()}
-            for place, each in enumerate(shapes)
+            {name: self._sides(f"{i}{name}", shape, rank) for name, shape in term.shapes.items()}
+            for i, term in enumerate(terms)
         ]
         self.width = self._rows([term.sample for term in terms]).shape[1]
         self.path = Path(f"{path}.{int(shard[0])}" if self.context.train.distributed else path)

@@ -14,7 +14,6 @@ from ..errors import NumericalError
 from ..gradients.features import Features, normalised
 from ..kernels import Kernel
 from . import _ranking
-from ._index import ProjectedIndex
 from ._queries import Queries, Targets
 from ._ranking import TopK
 
@@ -28,7 +27,6 @@ class Scorer:
 
     def __init__(self, context: Context, terms: list[Kernel], dtype: torch.dtype) -> None:
         self.context, self.terms, self.dtype = context, terms, dtype
-        self.index: ProjectedIndex | None = None
         self._by_head: dict[int, Store] = {}
 
     def embed(self, batch: Batch, direction: Direction, local: bool = False) -> Block:
@@ -47,9 +45,15 @@ class Scorer:
         return [block[id(term)] for term in self.terms]
 
     def blocks(
-        self, queries: Queries, embed: Callable[[Batch], Block], k: int | None
+        self,
+        batches: Callable[[int], Iterable[Batch]],
+        embed: Callable[[Batch], Block],
+        k: int | None,
     ) -> Iterator[Block]:
-        """The queries in groups as large as the budget allows, each to share one pass."""
+        """The queries in groups as large as the budget allows, each to share one pass.
+
+        `batches(limit)` gives them in batches of at most `limit`.
+        """
         train = self.context.train
         scores = 32 * (train.batch_size + (0 if k is None else min(2 * k + 1024, len(train))))
         each = scores + sum(term.query_bytes() for term in self.terms)
@@ -61,7 +65,7 @@ class Scorer:
             pending.clear()
             return block
 
-        for batch in queries.batches(limit):
+        for batch in batches(limit):
             if pending and sum(len(block[0]) for block in pending) + len(batch) > limit:
                 yield flush()
             pending.append([features.as_query() for features in embed(batch)])
@@ -69,17 +73,9 @@ class Scorer:
         yield flush()
 
     def score(
-        self,
-        block: Block,
-        store: Iterable[Chunk],
-        k: int | None,
-        largest: bool,
-        exact: bool = False,
+        self, block: Block, store: Iterable[Chunk], k: int | None = None, largest: bool = True
     ) -> Tensor | TopK:
-        """All scores of a block against a store, or the top `k`."""
-        block = self.prepared(block)
-        if self.index is not None and not exact:
-            block, store = [self.index.project(block)], self.index
+        """All scores of a `prepared` block against a store, or the top `k`."""
 
         def chunks() -> Iterator[tuple[Tensor, Tensor]]:
             for indices, examples in store:
@@ -124,14 +120,12 @@ class Scorer:
             return torch.nn.functional.one_hot(heads, outputs[0].numel())
 
         results, done = [], 0
-        for block in self.blocks(queries, partial(self._unit, direction=direction), k):
+        for block in self.blocks(queries.batches, partial(self._unit, direction=direction), k):
             heads = torch.cat(found)[done : done + len(block[0])].cpu()
             groups = [(heads == head).nonzero()[:, 0] for head in heads.unique()]
             parts = [
-                self.score(
-                    [f[group] for f in block], self._store(int(heads[group[0]])), k, True, True
-                )
-                for group in groups
+                self.score(self.prepared([f[g] for f in block]), self._store(int(heads[g[0]])), k)
+                for g in groups
             ]
             order, done = torch.cat(groups).argsort(), done + len(heads)
             results.append(TopK(*(part[order] for part in _ranking.join(parts))))
@@ -152,15 +146,17 @@ class Scorer:
         return [features * torch.where(lengths > 0, 1 / lengths, 0) for features in block]
 
     def _store(self, head: int) -> Store:
-        def direction(term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-            return Targets(head, 0).one_hot(batch, outputs)
-
         if head not in self._by_head:
-            compute = partial(self._unit, direction=direction)
+            compute = partial(self._unit, direction=along(head))
             self._by_head[head] = Store(
                 self.context.train, compute, self.context.budget, "Searching"
             )
         return self._by_head[head]
+
+
+def along(output: int) -> Direction:
+    """The direction of one output, for every example."""
+    return lambda term, batch, outputs: Targets(output, 0).one_hot(batch, outputs)
 
 
 def summed(blocks: Iterable[Block]) -> Block:

@@ -1,5 +1,6 @@
 """Fits a kernel machine to the model's outputs, given only products with the kernel matrix."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,16 +35,13 @@ class SoftLoss:
         """`L′(values, targets)`."""
         return self._mean(values) - self._mean(targets)
 
-    def curvature(self, values: Tensor) -> float:
-        """A typical eigenvalue of the Hessian; for the squared loss, the only one."""
-        if self.link is None:
-            return 2 / values.shape[1]
-        return float(
-            (
-                self._mean(values + 1e-4 * torch.eye(1, values.shape[1]).to(values))
-                - self._mean(values)
-            )[:, 0].mean()
-            * 1e4
+    def steepness(self) -> float:
+        """The most that the Hessian's largest eigenvalue can be."""
+        classes = self.shape[self.axis - (self.axis > 0)] if self.link == "softmax" else 1
+        return (
+            {"softmax": 1 / 2, "sigmoid": 1 / 4, None: 2}[self.link]
+            * classes
+            / math.prod(self.shape)
         )
 
     def _mean(self, values: Tensor) -> Tensor:
@@ -116,6 +114,27 @@ def solve(
         f"The surrogate's scores miss its prediction by {gap:.1e} of the outputs' size; expected "
         f"{tolerance:g}. Raise `l2` (now {l2:g}) or `tolerance`, or use a float64 model."
     )
+
+
+def descend(
+    kernel: Operator, loss: SoftLoss, targets: Tensor, steps: int, rate: float | None
+) -> Tensor:
+    """The `α` that sums `−rate · L′(K α, targets) / n` over steps of gradient descent from zero.
+
+    The default rate is the inverse of the largest curvature, found by power iteration.
+    """
+    if rate is None:
+        vector = loss.gradient(0 * targets, targets)
+        for _ in range(8):
+            vector = kernel(vector / vector.norm().clamp(min=1e-300))
+        rate = len(targets) / loss.steepness() / (float(vector.norm()) or 1.0)
+    importance = torch.zeros_like(targets)
+    for _ in range(steps):
+        importance -= rate * loss.gradient(kernel(importance), targets) / len(targets)
+    start, end = (loss.gradient(g, targets).norm() for g in (0 * targets, kernel(importance)))
+    if not end <= start:
+        raise NumericalError(f"Gradient descent diverged at learning_rate={rate:g}. Lower it.")
+    return importance
 
 
 def _line_search(slope: Callable[[float], float]) -> float:

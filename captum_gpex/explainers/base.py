@@ -28,10 +28,10 @@ from ..errors import StaleError
 from ..kernels import Kernel, as_kernel
 from ..kernels.base import State
 from . import _ranking
+from ._index import ProjectedIndex
 from ._queries import Queries, Target, Targets
 from ._ranking import TopK
 from ._scorer import Direction, Scorer, summed
-from ._index import ProjectedIndex
 
 
 class Explainer(DataInfluence):
@@ -193,7 +193,7 @@ class Explainer(DataInfluence):
         with self._session(show_progress):
             self._prepare()
             identity = _archive.digest(self._description())
-            self._scorer.index = ProjectedIndex(path, rank, identity, self._terms, self._store)
+            self._index = ProjectedIndex(path, rank, identity, self._terms, self._store)
         return self
 
     def save(self, path: str | PathLike) -> None:
@@ -277,6 +277,7 @@ class Explainer(DataInfluence):
         self._state = self._fit() if states is None else states[-1]
         compute = partial(self._scorer.embed, direction=self._importance, local=self._local)
         self._store = Store(self._train, compute, self._context.budget, "Scoring")
+        self._index: ProjectedIndex | None = None
         self._fitted = self._probed
 
     def _score(
@@ -291,12 +292,15 @@ class Explainer(DataInfluence):
         self._require_room(1 if aggregate else queries.count, k)
         self._prepare(queries, direction)
         blocks = self._scorer.blocks(
-            queries, partial(self._scorer.embed, direction=direction, local=local), k
+            queries.batches, partial(self._scorer.embed, direction=direction, local=local), k
         )
         results, count = [], 0
         for block in [summed(blocks)] if aggregate else blocks:
             self._require_room(count := count + len(block[0]), k)
-            results.append(self._scorer.score(block, self._store, k, proponents))
+            block = self._scorer.prepared(block)
+            if self._index is not None:
+                block = [self._index.project(block)]
+            results.append(self._scorer.score(block, self._index or self._store, k, proponents))
         return _ranking.join(results)
 
     def _require_room(self, queries: int, k: int | None) -> None:
@@ -314,6 +318,7 @@ class Explainer(DataInfluence):
                 "class": _archive.class_name(t),
                 "settings": t.settings(),
                 "weight": t.weight,
+                "checkpoint": dict(t.context.network.weights),
                 "state": t.state,
             }
             for t in self._terms

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from .._batch import Batch
+from .._checkpoints import Checkpoints, LoadFunction, list_checkpoints, read_checkpoint
 from .._context import Context, positive
 from .._tensors import at_least_single, rows
 from ..errors import InputError
-from ..gradients.features import Features, normalised
+from ..gradients.features import Features, Shapes, normalised
 from ..gradients.jacobian import Trace
 
 State = dict[str, Tensor]
@@ -107,7 +108,8 @@ class Kernel(ABC):
                 )
             return found * scale
 
-        yield Trace(outputs, features)
+        with network.in_place():
+            yield Trace(outputs, features)
 
     def bind(self, context: Context) -> list[Kernel]:
         """The terms of this kernel, as copies that know their context."""
@@ -122,6 +124,11 @@ class Kernel(ABC):
         with self.trace(self.context.probe) as trace:
             return trace.features(rows(torch.ones_like(trace.outputs)).cumsum(1))
 
+    @property
+    def shapes(self) -> Shapes:
+        """The shape of each factor of the features."""
+        return self.sample.shapes
+
     def example_bytes(self) -> int:
         """The memory that one example's features take while they are computed."""
         return 2 * self.sample.nbytes // len(self.sample)
@@ -133,6 +140,10 @@ class Kernel(ABC):
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments for a bound copy, as JSON values and tensors."""
         return {}
+
+    def at(self, checkpoints: Checkpoints) -> Kernel:
+        """The sum of this kernel at each checkpoint's weights: state dicts, files or a folder."""
+        return AtCheckpoints(self, checkpoints)
 
     def __add__(self, other: Kernel) -> Kernel:
         return Sum([self, other]) if isinstance(other, Kernel) else NotImplemented
@@ -149,14 +160,18 @@ class Kernel(ABC):
         return f"{type(self).__name__}()"
 
 
-class Sum(Kernel):
-    """Kernels added and scaled. Binding takes it apart into its terms."""
+class _Compound(Kernel):
+    """A kernel that binding takes apart into its terms."""
+
+    def features(self, batch: Batch, v: Tensor) -> Features:
+        raise InputError("A sum of kernels has no features of its own; ask each of its terms.")
+
+
+class Sum(_Compound):
+    """Kernels added and scaled."""
 
     def __init__(self, parts: list[Kernel], weight: float = 1.0) -> None:
         self.parts, self.weight = parts, weight
-
-    def features(self, batch: Batch, v: Tensor) -> Features:
-        raise InputError("A sum of kernels has no features of its own; ask each of its `parts`.")
 
     def bind(self, context: Context) -> list[Kernel]:
         terms = [term for part in self.parts for term in part.bind(context)]
@@ -167,3 +182,22 @@ class Sum(Kernel):
     def __repr__(self) -> str:
         parts = " + ".join(map(repr, self.parts))
         return parts if self.weight == 1 else f"{self.weight:g} * ({parts})"
+
+
+class AtCheckpoints(_Compound):
+    """A kernel summed over checkpoints. With a `load` function, weighted by the rates it returns."""
+
+    def __init__(
+        self, kernel: Kernel, checkpoints: Checkpoints, load: LoadFunction | None = None
+    ) -> None:
+        self.kernel, self.checkpoints, self.load = kernel, list_checkpoints(checkpoints), load
+
+    def bind(self, context: Context) -> list[Kernel]:
+        terms = []
+        for checkpoint in self.checkpoints:
+            weights, rate = read_checkpoint(context.network.given, checkpoint, self.load)
+            terms += Sum([self.kernel], rate if self.load else 1.0).bind(context.at(weights))
+        return terms
+
+    def __repr__(self) -> str:
+        return f"{self.kernel!r}.at(<{len(self.checkpoints)} checkpoints>)"

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._batch import Batch
-from .._checkpoints import Checkpoints, list_checkpoints, read_checkpoint
+from .._checkpoints import Checkpoints, list_checkpoints
 from .._context import Context
 from .._network import Layer
-from ..gradients.features import Features
+from ..gradients.features import Features, Shapes
 from ..gradients.jacobian import Jacobian, Trace
 from .base import Kernel
 
@@ -28,6 +28,10 @@ class JacobianKernel(Kernel):
 
     def trace(self, batch: Batch) -> AbstractContextManager[Trace]:  # type: ignore[override]
         return self.jacobian.trace(batch)
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.jacobian.shapes
 
     def combine(self, batch: Batch, v: Tensor) -> Features:
         return self.jacobian.pull(batch, v)
@@ -45,31 +49,33 @@ class NTK(JacobianKernel):
             or every parameter if none is trainable.
         checkpoints: State dicts, files or a folder. The kernel is then the sum of the kernels at
             those weights, in place of the one at the model's own.
+        frozen: Count frozen parameters too.
     """
 
     def __init__(
-        self, layers: Layer | Sequence[Layer] | None = None, checkpoints: Checkpoints | None = None
+        self,
+        layers: Layer | Sequence[Layer] | None = None,
+        checkpoints: Checkpoints | None = None,
+        *,
+        frozen: bool = False,
     ) -> None:
-        self.layers = layers if layers is None or isinstance(layers, list | tuple) else [layers]
+        single = isinstance(layers, str | nn.Module)
+        self.layers: Any = [layers] if single else None if layers is None else list(layers)  # type: ignore[arg-type]
+        self.frozen = frozen
         self.checkpoints = None if checkpoints is None else list_checkpoints(checkpoints)
 
     def bind(self, context: Context) -> list[Kernel]:
-        names = context.network.parameter_names(self.layers)  # type: ignore[arg-type]
-        contexts = [context]
+        bound: Any = super().bind(context)[0]
         if self.checkpoints is not None:
-            read = (read_checkpoint(context.network.model, each) for each in self.checkpoints)
-            contexts = [context.at(weights) for weights, _ in read]
-        terms: list[Any] = [term for each in contexts for term in Kernel.bind(self, each)]
-        for term in terms:
-            term.jacobian = Jacobian(term.context.network, names)
-        return terms
+            bound.checkpoints = None
+            return bound.at(self.checkpoints).bind(context)
+        names = context.network.parameter_names(self.layers, self.frozen)
+        bound.jacobian = Jacobian(context.network, names)
+        return [bound]
 
     def settings(self) -> dict[str, Any]:
-        network = self.context.network
-        return {
-            "layers": self.layers and [network.name(layer) for layer in self.layers],  # type: ignore[arg-type]
-            "checkpoints": [dict(network.weights)] if network.weights else None,
-        }
+        layers = self.layers and [self.context.network.name(layer) for layer in self.layers]
+        return {"layers": layers} | ({"frozen": True} if self.frozen else {})
 
     def _arguments(self) -> list[str]:
         layers = self.layers and [
