@@ -80,7 +80,9 @@ def read_batch(raw: Any, *, labelled: bool = True, extra: Any = None) -> Batch:
     inputs: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = {}
     labels = None
-    if isinstance(raw, Mapping):
+    if isinstance(raw, Batch):
+        inputs, kwargs = raw.inputs, raw.kwargs
+    elif isinstance(raw, Mapping):
         kwargs = {key: value for key, value in raw.items() if key not in _LABEL_KEYS}
         labels = next((raw[key] for key in _LABEL_KEYS if key in raw), None)
     elif not isinstance(raw, tuple | list) or isinstance(raw, torch.nn.utils.rnn.PackedSequence):

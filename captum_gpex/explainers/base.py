@@ -274,9 +274,9 @@ class Explainer(DataInfluence):
             term.restore(term.fit() if states is None else states[place])
         self._context.limit_batch(sum(term.example_bytes() for term in self._terms))
         self._scorer = Scorer(self._context, self._terms, self._dtype)
-        self._state = self._fit() if states is None else states[-1]
         compute = partial(self._scorer.embed, direction=self._importance, local=self._local)
         self._store = Store(self._train, compute, self._context.budget, "Scoring")
+        self._state = self._fit() if states is None else states[-1]
         self._index: ProjectedIndex | None = None
         self._fitted = self._probed
 
