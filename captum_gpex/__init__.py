@@ -8,19 +8,25 @@ from .explainers.target import TargetDerivative
 from .explainers.tracin import TracInCP, TracInCPFast
 from .explainers.tracker import Tracker
 from .explainers.tracking import TrackingRepresenter
+from .gpex.explainer import GPEX
+from .gpex.similarity_map import SimilarityMap
+from .gpex.training import Training
 from .posterior import LowRankPosterior
 from .storage import load
 
 __all__ = [
+    "GPEX",
     "Explainer",
     "Fidelity",
     "LowRankPosterior",
+    "SimilarityMap",
     "SurrogateDerivative",
     "TargetDerivative",
     "TracInCP",
     "TracInCPFast",
     "Tracker",
     "TrackingRepresenter",
+    "Training",
     "load",
     "errors",
     "kernels",

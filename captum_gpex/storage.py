@@ -19,18 +19,21 @@ from .explainers.target import TargetDerivative
 from .explainers.tracin import TracInCP, TracInCPFast
 from .explainers.tracker import Tracker
 from .explainers.tracking import TrackingRepresenter
+from .gpex.explainer import GPEX
+from .gpex.kernel import LearnedKernel
 from .kernels import NTK, Influence, Kernel, LastLayer
 from .kernels.base import State, Sum
 from .kernels.last_layer import Activations
 
 _EXPLAINERS: list[type[Explainer]] = [
+    GPEX,
     SurrogateDerivative,
     TargetDerivative,
     TracInCP,
     TracInCPFast,
     TrackingRepresenter,
 ]
-_KERNELS: list[type[Kernel]] = [Activations, Influence, LastLayer, NTK]
+_KERNELS: list[type[Kernel]] = [Activations, Influence, LastLayer, LearnedKernel, NTK]
 
 
 def load(
@@ -68,6 +71,9 @@ def load(
         tracker._ledger.require_match(TrainSet(train_dataset))
         return tracker
     terms = content["kernel"]
+    if (mapping := options.pop("mapping", None)) is not None:
+        for term in terms:
+            term["settings"].update({"mapping": mapping} if term["settings"].get("mapping") else {})
     options = content["common"] | options | {"loss_fn": loss_fn, "kernel": kernel or _kernel(terms)}
     kind = _named(_EXPLAINERS, content["class"], "only this package's explainers can be loaded")
     explainer = kind._rebuild(model, train_dataset, content["settings"], **options)

@@ -1,0 +1,1 @@
+"""GPEX: Gaussian processes that match a network, and the kernel that they learn."""

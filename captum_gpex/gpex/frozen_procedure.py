@@ -1,0 +1,96 @@
+"""Trains the default mapping on frozen features, which are computed once for a sample."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._batch import Batch
+from .._context import Context
+from .._tensors import at_least_single, require_finite, rows
+from ..posterior import LowRankPosterior
+from .heads import initial_state
+from .mappings import FrozenMapping, require_heads
+from .taps import Tap, find_taps, read
+from .training import Procedure, Training, split, varying
+
+_SAMPLE = 8192  # examples; the heads are too small to gain from more
+_HEADS = 32  # in one step, so that its cost does not grow with their number
+_NEIGHBORS, _TEMPERATURE = 10, 0.2
+
+
+class FrozenProcedure(Procedure):
+    """Minimises the squared error of the posterior mean, and keeps the model's neighbours near.
+
+    Each step estimates `UᵀU` and `Uᵀv` from a fresh batch, scaled up to the number of inducing
+    points, so no row goes stale. The work is small and serial, so it is done on the CPU.
+    """
+
+    learning_rate, interval = 3e-3, 50
+
+    def __init__(
+        self, context: Context, dim: int, noise: float, inducing: Tensor, settings: Training
+    ) -> None:
+        taps = find_taps(context)
+        outputs, units, *hidden = _sample(context, taps)
+        self.live = varying(outputs).nonzero()[:, 0]
+        spread = torch.where(varying(outputs), outputs.std(0, correction=0), torch.inf)
+        self.targets = (outputs - outputs.mean(0)) / spread
+        self.seen, self.held = split(len(outputs))
+        seen = self.seen
+        state = initial_state(
+            [block[seen] for block in hidden], units[seen], self.targets[seen], dim
+        )
+        state["taps"] = torch.tensor(taps, dtype=torch.long).view(-1, 3)
+        self.mapping = FrozenMapping(state, torch.device("cpu"))
+        self.heads = self.mapping.heads
+        self.codes = self.heads.encode(hidden, units)
+        self.noise, self.size = noise / len(inducing), min(settings.batch_size or 128, len(seen))
+        directions, count = self.codes[0][seen], min(_NEIGHBORS + 1, len(seen))
+        nearest = [(part @ directions.T).topk(count).indices for part in directions.split(256)]
+        self.nearest = seen[torch.cat(nearest)[:, min(1, count - 1) :]]
+
+    def loss(self) -> Tensor:
+        picks = torch.randperm(len(self.seen))[: self.size]
+        partners = self.nearest[picks, torch.randint(self.nearest.shape[1], picks.shape)]
+        both = torch.cat([self.seen[picks], partners])
+        place = self.heads.place(self.codes[0][both])
+        # Each example must tell one of its nearest neighbours from the others' (InfoNCE).
+        logits = place[: self.size] @ place[self.size :].T / _TEMPERATURE
+        loss = F.cross_entropy(logits, torch.arange(self.size))
+        if not len(self.live):
+            return loss
+        heads = self.live[torch.randperm(len(self.live))[:_HEADS]]
+        u = self._features(both, heads, place.detach())
+        v = self.targets[both[:, None], heads]
+        posterior = LowRankPosterior.fit(u[: self.size], v[: self.size], self.noise * self.size)
+        return loss + F.mse_loss(posterior.predict(u).mean, v)
+
+    def check(self) -> tuple[Tensor, Tensor]:
+        means, seen = [], self.seen[:1024]
+        for heads in torch.arange(self.targets.shape[1]).split(_HEADS):
+            u, v = self._features(seen, heads), self.targets[seen[:, None], heads]
+            posterior = LowRankPosterior.fit(u, v, self.noise * len(seen))
+            means.append(posterior.predict(self._features(self.held, heads)).mean)
+        return self.targets[self.held], torch.cat(means, 1)
+
+    def _features(self, examples: Tensor, heads: Tensor, place: Tensor | None = None) -> Tensor:
+        direction, novelty, summary = (code[examples] for code in self.codes[:3])
+        readouts = self.codes[3][examples[:, None], heads]
+        return self.heads.features(direction, novelty, summary, readouts, heads, place=place)
+
+
+def _sample(context: Context, taps: list[Tap]) -> list[Tensor]:
+    """The outputs, units and each hidden block, for as many examples as the budget holds."""
+    network, train = context.network, context.train
+
+    def columns(batch: Batch) -> list[Tensor]:
+        outputs, hidden, units = read(network, network.place(batch), taps)
+        require_heads(network.checked(outputs, batch), context.outputs[0].numel())
+        what = "the hidden features of training example {}"
+        parts = [rows(at_least_single(outputs)), units, *hidden]
+        return [require_finite(part, batch.indices, what).cpu() for part in parts]
+
+    each = sum(part[0].nbytes for part in columns(context.probe))
+    count = max(256, min(_SAMPLE, context.budget.queries // (6 * each)))
+    parts = map(columns, train.batches(train.spread(count), "Reading features"))
+    return [torch.cat(column) for column in zip(*parts)]

@@ -1,0 +1,153 @@
+"""The default mapping's heads: from the model's frozen features to unit vectors."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..posterior import LowRankPosterior
+
+CONSTANT = 0.15  # the part of every similarity that lets a zero-mean process fit an offset
+_RANK, _UNIT_RANK, _WIDTH = 64, 128, 128
+_TRAINED = ("place.", "value.")
+
+
+def unit(vectors: Tensor, linear: bool = False) -> Tensor:
+    """Vectors of length one. With `linear`, gradients treat the norm as fixed (equation S30)."""
+    norm = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).clamp_min(1e-12)
+    return vectors / (norm.detach() if linear else norm)
+
+
+class Heads:
+    """`u_h = (√c, √(1 − c) · unit(value_h, unit(place, novelty)))`, with these parts:
+
+    - `value_h` is head `h`'s own coordinate, learned from what leaves the model's last layers.
+    - `place` is learned from the hidden features so that it keeps their nearest neighbours.
+    - `novelty` is zero where those features are typical of the training set, so that the
+      posterior variance grows where they are not.
+
+    Args:
+        state: What `initial_state` gave, or the `state` of trained heads.
+    """
+
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        self.state = {
+            name: value.detach().clone().requires_grad_(name.startswith(_TRAINED))
+            for name, value in state.items()
+        }
+
+    def __call__(self, hidden: list[Tensor], units: Tensor, linear: bool = False) -> Tensor:
+        """(examples, heads, dim) from a reading of the model."""
+        return self.features(*self.encode(hidden, units, linear), linear=linear)
+
+    def encode(self, hidden: list[Tensor], units: Tensor, linear: bool = False) -> list[Tensor]:
+        """The part that training leaves alone: the arguments of `features`."""
+        return _encode(self.state, torch.cat(hidden, 1), units, linear)
+
+    def place(self, direction: Tensor, linear: bool = False) -> Tensor:
+        s = self.state
+        bend = F.linear(8 * direction, s["place.in"], s["place.bias"]).relu() @ s["place.out"]
+        return unit(direction @ s["place.linear"] + bend / 4, linear)
+
+    def features(
+        self,
+        direction: Tensor,
+        novelty: Tensor,
+        summary: Tensor,
+        readouts: Tensor,
+        heads: Tensor | slice = slice(None),
+        linear: bool = False,
+        place: Tensor | None = None,
+    ) -> Tensor:
+        s = self.state
+        value = (_hinges(readouts) * s["value.curve"][heads]).sum(2)
+        shared = F.linear(summary, s["value.in"], s["value.bias"]).relu()
+        value = value + shared @ s["value.out"][heads].T / 32
+        place = self.place(direction, linear) if place is None else place
+        rest = unit(torch.cat([place, novelty], 1), linear)[:, None].expand(*value.shape, -1)
+        learned = unit(torch.cat([value[..., None], rest], 2), linear)
+        return F.pad((1 - CONSTANT) ** 0.5 * learned, (1, 0), value=CONSTANT**0.5)
+
+
+def initial_state(hidden: list[Tensor], units: Tensor, targets: Tensor, dim: int) -> dict:
+    """Heads that are already close, by least squares. `targets` are standardised."""
+    places = max(dim - 3, 1)
+    spreads = [_spread(block).norm().expand(block.shape[1]) for block in hidden]
+    joined, scale = torch.cat(hidden, 1), 1 / _nonzero(torch.cat(spreads))
+    s = {"hidden.mean": joined.mean(0), "hidden.scale": scale}
+    s["hidden.axes"], s["hidden.spread"] = _principal((joined - s["hidden.mean"]) * scale, _RANK)
+    s["units.mean"], s["units.scale"] = units.mean(0), 1 / _nonzero(_spread(units))
+    standard = (units - s["units.mean"]) * s["units.scale"]
+    axes, spread = _principal(standard, _UNIT_RANK)
+    s["units.axes"] = axes / spread
+    # Each head has two readouts: the one unit most like it, and a regression on all of them.
+    few = slice(1024)
+    likeness = ((standard[few].T @ part).abs().argmax(0) for part in targets[few].split(512, 1))
+    s["units.best"] = torch.cat(list(likeness))
+    half = slice(0, None, 2)  # the other half then shows how far to trust the regression
+    s["units.probe"] = (standard[half] @ s["units.axes"]).pinverse(1e-4) @ targets[half]
+    energies = _energies(s, joined)[1]
+    s["novelty.mean"], s["novelty.spread"] = energies.mean(0), _spread(energies).clamp_min(0.05)
+    s["novelty.gain"] = units.new_full((dim - 2 - places,), 0.2)  # empty if there is no room
+
+    _, _, summary, readouts = _encode(s, joined, units, False)
+    size = (0.9 / targets.abs().amax(0)).clamp(0.05, 0.35)
+    wanted = (size * targets).clamp(-0.9, 0.9)
+    wanted = wanted / (1 - wanted**2).sqrt()  # what the normalisation turns back into `wanted`
+    curves = []
+    for inputs, values in zip(readouts.split(16, 1), wanted.split(16, 1)):
+        fit = LowRankPosterior.fit(_hinges(inputs), values, noise=1e-3)
+        curves.append(fit.solve(fit.moment[None])[0])
+    s["value.curve"] = torch.cat(curves).to(units)
+
+    rank, heads = len(s["hidden.spread"]), targets.shape[1]
+    for name, width in (("place", rank), ("value", summary.shape[1])):
+        layer = nn.Linear(width, _WIDTH, device=units.device, dtype=units.dtype)
+        s[f"{name}.in"], s[f"{name}.bias"] = layer.weight, layer.bias
+    s["place.linear"] = torch.eye(rank, places).to(units)
+    s["place.out"], s["value.out"] = units.new_zeros(_WIDTH, places), units.new_zeros(heads, _WIDTH)
+    return s
+
+
+def _encode(s: dict[str, Tensor], hidden: Tensor, units: Tensor, linear: bool) -> list[Tensor]:
+    scores, energies = _energies(s, hidden)
+    unusual = ((energies - s["novelty.mean"]) / s["novelty.spread"]).abs().amax(1, keepdim=True)
+    novelty = s["novelty.gain"] * (unusual - 2).clamp(0, 10)
+    standard = (units - s["units.mean"]) * s["units.scale"]
+    summary = standard @ s["units.axes"]
+    readouts = torch.stack([standard[:, s["units.best"]], summary @ s["units.probe"]], 2)
+    direction = unit(scores / s["hidden.spread"].sqrt(), linear)  # half whitened
+    return [direction, novelty.detach() if linear else novelty, summary, readouts]
+
+
+def _energies(s: dict[str, Tensor], hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Principal components, and the log energy within and outside them, (examples, 2)."""
+    centred = (hidden - s["hidden.mean"]) * s["hidden.scale"]
+    scores = centred @ s["hidden.axes"]
+    within = (scores / s["hidden.spread"]).square().mean(1)
+    outside = (centred - scores @ s["hidden.axes"].T).square().sum(1)
+    return scores, (torch.stack([within, outside], 1) + 1e-3).log()
+
+
+def _hinges(readouts: Tensor) -> Tensor:
+    """A basis of piecewise linear functions of each readout: (..., 2) gives (..., 22)."""
+    knots = torch.linspace(-2.4, 2.4, 9, device=readouts.device, dtype=readouts.dtype)
+    x = readouts[..., None]
+    bends = 0.1 * ((x - knots) * (knots + 0.1).sign()).relu()  # small, so a line is preferred
+    return torch.cat([x, torch.ones_like(x), bends], -1).flatten(-2)
+
+
+def _principal(centred: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """The leading axes of the rows and the standard deviation along each, floored."""
+    _, values, axes = torch.svd_lowrank(centred, min(rank, *centred.shape), niter=3)
+    values = _nonzero(values / len(centred) ** 0.5)
+    return axes, values.clamp_min(1e-2 * values[0])
+
+
+def _spread(values: Tensor) -> Tensor:
+    return values.std(0, correction=0)
+
+
+def _nonzero(values: Tensor) -> Tensor:
+    return values.where(values > 1e-20, 1)

@@ -1,0 +1,50 @@
+"""The loss term that trains a network towards its Gaussian processes (equations S15 and S16)."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._isolation import isolated
+from .._tensors import rows
+from ..errors import InputError
+from ..explainers._queries import Queries
+from .kernel import LearnedKernel
+
+
+class JointLoss:
+    """`(mean − f)² / variance`, averaged over examples and heads, to add to the task's loss.
+
+    The processes stay as they were fitted while the model trains on; for that, this object keeps a
+    copy of the weights. Refit, and take a new one, to let them follow the model. The variance is
+    about `dim · noise / inducing points`, so weigh the term down as those grow.
+    """
+
+    def __init__(self, kernel: LearnedKernel) -> None:
+        self._live, self._kernel = kernel.network, copy.copy(kernel)
+        own = kernel.model.state_dict().items()
+        weights = {name: value.clone() for name, value in own if isinstance(value, Tensor)}
+        self._kernel.network = kernel.network.at(weights)
+
+    def __call__(self, inputs: Any, outputs: Tensor | None = None) -> Tensor:
+        """The loss, with gradients into the model.
+
+        Args:
+            inputs: A batch, as in `attribute`.
+            outputs: What the explained module gave for it. If left out, the model is run again.
+        """
+        kernel = self._kernel
+        with isolated(kernel.model), kernel.network.in_place():
+            batches = list(Queries(kernel.context, inputs, labelled=False).batches())
+            mean, variance = kernel.posterior.predict(
+                torch.cat([kernel.run(b)[1] for b in batches])
+            )
+        if outputs is None:
+            outputs = torch.cat([self._live.forward(batch) for batch in batches])
+        if outputs.shape[:1] != mean.shape[:1] or outputs.numel() != mean.numel():
+            raise InputError(
+                f"outputs has shape {tuple(outputs.shape)}; expected the explained module's "
+                f"{mean.shape[1]} values for each of {len(mean)} examples."
+            )
+        return ((mean - rows(outputs)) ** 2 / (variance + 1e-12)).mean()

@@ -1,0 +1,58 @@
+"""Chooses the inducing points and the procedure, and learns a kernel's mapping with them."""
+
+from numbers import Integral
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _archive
+from .._data import contents, seeded
+from ..errors import InputError
+from ..kernels.base import State
+from .frozen_procedure import FrozenProcedure
+from .kernel import MAPPING, LearnedKernel
+from .paper_procedure import PaperProcedure
+from .training import Procedure, Training, require_integer, reseed, train
+
+_SHAPING = ("batch_size", "mixing", "detach_variance")  # a resumed fit must keep these settings
+
+
+def inducing_points(inducing: Any, count: int, seed: int) -> Tensor | None:
+    """The sorted positions that an `inducing=` argument stands for; None for all."""
+    if inducing is None:
+        return None
+    if isinstance(inducing, Integral):
+        require_integer("inducing", inducing, 1)
+        return torch.randperm(count, generator=seeded(seed))[: int(inducing)].sort().values
+    given = torch.as_tensor(inducing).cpu()
+    integers = given.ndim == 1 and not given.is_floating_point() and given.dtype != torch.bool
+    if not (integers and len(given) and given.min() >= 0 and given.max() < count):
+        raise InputError(
+            f"inducing is {str(inducing)[:60]}; expected a number of examples, or a list of "
+            f"positions from 0 to {count - 1}."
+        )
+    return given.long().unique()
+
+
+def learn(kernel: LearnedKernel, inducing: Tensor, settings: Training) -> State:
+    """Trains the mapping of a bound kernel. Returns its tensors and the training's history."""
+    context = kernel.context
+    size = 4 * 8 * kernel.heads * kernel.dim**2  # the statistics, their factor and two temporaries
+    context.budget.require(size, f"The posterior of {kernel.heads:,} heads", "Lower `dim=`")
+    context.limit_batch(kernel.example_bytes())
+    reseed(context.seed, 0)
+    procedure: Procedure
+    if kernel.mapping is None:
+        procedure = FrozenProcedure(context, kernel.dim, kernel.noise, inducing, settings)
+    else:
+        procedure = PaperProcedure(context, kernel.module(), kernel.noise, inducing, settings)
+    identity = {name: getattr(settings, name) for name in _SHAPING} | kernel.settings()
+    identity |= {"seed": context.seed, "data": [len(context.train), contents(context.probe)]}
+    history = train(procedure, settings, context, _archive.digest(identity | {"rows": inducing}))
+    state = {MAPPING + name: t.detach().cpu() for name, t in procedure.mapping.state().items()}
+    shared = [state | {"history": history}]
+    if context.train.distributed:  # every rank has trained, but a GPU need not repeat itself
+        dist.broadcast_object_list(shared)
+    return shared[0]

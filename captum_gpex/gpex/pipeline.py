@@ -1,0 +1,98 @@
+"""Runs the whole model with other values in place of the explained module's output."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._batch import Batch
+from .._context import Context
+from .._network import Network, output_tensor
+from .._tensors import rows, wide
+from ..errors import InputError
+from ..gradients.features import normalised
+
+
+class Pipeline:
+    """The model around the explained layer of a context."""
+
+    def __init__(self, context: Context) -> None:
+        self.inner, self.network = context, Network(context.network.model)
+
+    @cached_property
+    def outer(self) -> Context:
+        """The context of the whole model, whose outputs the loss is about."""
+        inner = self.inner
+        return Context(self.network, inner.train, inner.loss_fn, inner.budget, inner.seed)
+
+    def __call__(self, batch: Batch, values: Tensor | None = None) -> Tensor:
+        """The model's outputs, given the layer's `values`."""
+        with ExitStack() as stack:
+            if values is not None:
+                layer: Any = self.inner.network.layer
+                stack.enter_context(layer.register_forward_hook(lambda *a: _put(values, a[2])))
+            return self.network.forward(batch)
+
+    def descent(self, batch: Batch, values: Tensor) -> Tensor:
+        """Minus the gradient of the model's loss by the layer's `values`, in float64."""
+        outer, values = self.outer, values.detach().requires_grad_()
+        with self.network.in_place(tracked=()):
+            outputs = self(batch, values)
+        if not outputs.requires_grad:
+            raise InputError(
+                "The model's outputs have no gradient by this layer's; `influence` needs one. "
+                "Use `attribute` or `neighbors`."
+            )
+        direction, scale = normalised(outer.descent(batch, outputs.detach()))
+        (gradient,) = torch.autograd.grad(
+            outputs, values, direction.view(outputs.shape).to(outputs)
+        )
+        return rows(wide(gradient)) * scale[:, None]
+
+
+@contextmanager
+def substituted(network: Network, predict: Callable[[Any], Tensor]) -> Iterator[None]:
+    """While open, each call of the model gets `predict(inputs)` as its layer's output."""
+    pending: list[Tensor] = []
+    layer = network.model if network.layer is None else network.layer
+
+    def before(module: nn.Module, args: tuple, kwargs: dict) -> None:
+        hooks.close()  # `predict` runs the model as it is
+        try:
+            pending[:] = [predict(Batch(args, kwargs))]
+        finally:
+            attach()
+
+    def after(module: nn.Module, args: tuple, result: Any) -> Any:
+        if not pending:
+            raise InputError("The layer was called on its own; call the whole model instead.")
+        return _put(pending.pop(), result)
+
+    def attach() -> None:
+        hooks.enter_context(network.model.register_forward_pre_hook(before, with_kwargs=True))
+        hooks.enter_context(layer.register_forward_hook(after))
+
+    with ExitStack() as hooks:
+        attach()
+        yield
+
+
+def _put(values: Tensor, result: Any) -> Any:
+    """What a module returned, with a copy of `values` in place of its prediction."""
+    old = output_tensor(result)
+    new = values.reshape(old.shape).to(old, copy=True)
+    if isinstance(result, Mapping):
+        changed: Any = copy.copy(result)
+        changed[next(key for key, value in result.items() if value is old)] = new
+        return changed
+    if isinstance(result, tuple | list):
+        items = [new if item is old else item for item in result]
+        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
+    if result is not old:
+        result = copy.copy(result)
+        result.logits = new
+    return new if result is old else result

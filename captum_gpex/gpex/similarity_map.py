@@ -1,0 +1,154 @@
+"""Which parts of an input make it similar to another (equations S22 to S30)."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from captum.attr import Attribution
+from captum.log import log_usage
+from torch import Tensor, nn
+
+from .._batch import Batch
+from .._tensors import at_least_single, rows
+from ..errors import InputError
+from ..explainers._queries import Target
+from .explainer import GPEX
+from .neighbors import paired
+
+
+class SimilarityMap(Attribution):
+    """Splits `gpex.similarity(inputs, other)` over the pixels, features or tokens of `inputs`.
+
+    With its norms held fixed, the mapping is linearised at the input; each part contributes its
+    value times its gradient, and what the biases leave is spread evenly. For an image mapping that
+    ends in average pooling, the parts are the pooled map's positions, enlarged to the image: for
+    the paper's mapping that is equation S30, and nothing is left to spread.
+
+    Args:
+        gpex: The explainer, which is fitted at the first call if need be.
+        fine: Work on the pixels even where there is a pooled map. Sharper, and noisier.
+    """
+
+    def __init__(self, gpex: GPEX, *, fine: bool = False) -> None:
+        if not isinstance(gpex, GPEX):
+            raise InputError(f"gpex is a {type(gpex).__name__}; expected a GPEX.")
+        super().__init__(gpex.similarity)
+        self.gpex, self.fine = gpex, fine
+
+    @log_usage()
+    def attribute(  # type: ignore[override]
+        self,
+        inputs: Any,
+        other: Any = None,
+        target: Target = None,
+        additional_forward_args: Any = None,
+    ) -> Any:
+        """Contributions shaped like `inputs`. Each row's sum to its similarity; positive is alike.
+
+        Args:
+            inputs: A tensor, or a tuple or mapping of tensors.
+            other: What each row is compared with: one row, or one each.
+            target: The head. By default the largest output for each row of `inputs`.
+            additional_forward_args: `other`, if that is left out: NoiseTunnel and sensitivity_max
+                repeat only this argument. Otherwise passed to the model after either side.
+        """
+        extra = additional_forward_args
+        if other is None:
+            other, extra = extra, None
+        if other is None:
+            raise InputError("Nothing to compare with; pass `other`.")
+        with self.gpex._session():
+            self.gpex._prepare()
+            pairs = paired(self.gpex._term, inputs, other, target, extra)
+            maps = iter([torch.cat(parts) for parts in zip(*(self._maps(*p) for p in pairs))])
+        if isinstance(inputs, Mapping):
+            inputs = {key: value for key, value in inputs.items() if key not in ("labels", "label")}
+        shaped = Batch((inputs,)).map(lambda tensor: next(maps, None))
+        return shaped.inputs[0]
+
+    def _maps(self, batch: Batch, heads: Tensor, partner: Tensor) -> list[Tensor]:
+        """A map for each tensor of the batch."""
+        kernel, seen = self.gpex._term, []
+
+        def keep(module: nn.Module, args: tuple, result: Tensor) -> Tensor:
+            """Cuts the graph at a tensor whose values and gradient are the contributions."""
+            site = (result if isinstance(module, nn.Embedding) else args[0]).requires_grad_()
+            seen.append((args[0] if isinstance(module, nn.Embedding) else None, site))
+            return result.clone()
+
+        batch = kernel.network.place(batch).map(lambda t: t.requires_grad_(t.is_floating_point()))
+        tensors = batch.tensors()
+        with ExitStack() as stack, torch.enable_grad():
+            for module in kernel.map.reader(kernel.network).modules():
+                if isinstance(module, nn.Embedding | nn.AdaptiveAvgPool2d):
+                    stack.enter_context(module.register_forward_hook(keep))
+            similarity = (kernel.head(batch, heads, linear=True) * partner).sum(1)
+            total = similarity.sum()
+        sites = [tensor for tensor in tensors if tensor.requires_grad] + [site for _, site in seen]
+        gradients = (
+            torch.autograd.grad(total, sites, allow_unused=True) if total.requires_grad else []
+        )
+        found = {
+            id(site): at_least_single(site.detach()) * gradient
+            for site, gradient in zip(sites, gradients)
+            if gradient is not None and site.shape[:1] == (len(batch),)
+        }
+        maps = [found.get(id(tensor)) for tensor in tensors]
+        for tokens, site in seen:
+            owner = _owner(tensors, tokens)
+            if id(site) in found and owner is not None:
+                part, before = found[id(site)].sum(-1), maps[owner]
+                maps[owner] = part if before is None else before + part
+        pooled = [
+            found[id(s)] for t, s in seen if t is None and id(s) in found and s[0, 0].numel() > 1
+        ]
+        images = [j for j, tensor in enumerate(tensors) if tensor.ndim == 4 and maps[j] is not None]
+        if pooled and len(images) == 1 and not self.fine:
+            maps[images[0]] = _enlarged(pooled[-1], tensors[images[0]].shape)
+        return _completed(maps, tensors, similarity.detach())
+
+
+def _owner(tensors: list[Tensor], tokens: Tensor | None) -> int | None:
+    """Which input an embedding looked up."""
+    for place, tensor in enumerate(tensors):
+        if (
+            tokens is not None
+            and not tensor.is_floating_point()
+            and tensor.shape == tokens.shape
+            and (tensor == tokens).all()
+        ):
+            return place
+    return None
+
+
+def _enlarged(contributions: Tensor, shape: torch.Size) -> Tensor:
+    """A pooled map's contributions, spread over an image's pixels and channels."""
+    coarse = contributions.sum(1, keepdim=True)
+    fine = F.interpolate(coarse, shape[2:], mode="bilinear").expand(shape)
+    return fine * coarse[0].numel() / fine[0].numel()
+
+
+def _completed(
+    maps: list[Tensor | None], tensors: list[Tensor], similarity: Tensor
+) -> list[Tensor]:
+    """The maps, with what they lack of the similarity spread evenly; not over padding or masks."""
+    if all(part is None for part in maps):
+        raise InputError(
+            "The similarity has no gradient by any input; expected floating-point inputs, or tokens "
+            "that an nn.Embedding looks up. Explain `gpex.similarity` with FeatureAblation instead."
+        )
+    used = [(part, tensor) for part, tensor in zip(maps, tensors) if part is not None]
+    counted = [(part != 0) | tensor.is_floating_point() for part, tensor in used]
+    nowhere = sum(rows(mask).sum(1) for mask in counted) == 0
+    counted = [rows(mask) | nowhere[:, None] for mask in counted]  # type: ignore[index]
+    left = similarity - sum(rows(part).sum(1) for part, _ in used)
+    share = (left / sum(mask.sum(1) for mask in counted))[:, None]
+    filled = iter(
+        [part + (share * mask).view(part.shape) for (part, _), mask in zip(used, counted)]
+    )
+    return [
+        similarity.new_zeros(t.shape) if part is None else next(filled)
+        for part, t in zip(maps, tensors)
+    ]
