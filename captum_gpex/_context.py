@@ -53,6 +53,7 @@ class Context:
         self._sample = self._read_twice()
         self.probe = train.read(self._sample.indices[:: len(self._sample) // 5 or 1][:5])
         self.outputs = self._measure()
+        network.overwrites = network.overwrites_inputs(self.probe)
         self.independent = self._is_independent()
         self.sliceable = self._is_sliceable()
         if train.ragged or not self.independent:

@@ -60,11 +60,14 @@ class TrainSet:
         return len(self.dataset)
 
     def read(self, indices: Tensor) -> Batch:
-        """The examples at these positions, as one batch."""
+        """The examples at these positions, as one batch. It may share the data set's memory."""
         if not self._columns:
             raw = self.collate([self.dataset[index] for index in indices.tolist()])
             return self._batch(raw, indices)
         at = indices if self._positions is None else self._positions[indices]
+        first = int(at[0]) if len(at) else 0
+        if torch.equal(at, torch.arange(first, first + len(at))):
+            return self._batch([c[first : first + len(at)] for c in self._columns], indices)
         return self._batch([c.index_select(0, at.to(c.device)) for c in self._columns], indices)
 
     def batches(self, indices: Tensor | None = None, task: str = "Reading") -> Iterator[Batch]:

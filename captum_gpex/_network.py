@@ -43,6 +43,7 @@ class Network:
         self.device = floating[0].device if floating else torch.device("cpu")
         self.dtype = floating[0].dtype if floating else torch.get_default_dtype()
         self._swaps: list[tuple[Tensor, Tensor]] = []
+        self.overwrites = True  # until known otherwise
         self._ndim = 0
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -71,17 +72,25 @@ class Network:
                         parameter.requires_grad_(name in tracked)
             yield
 
-    def place(self, batch: Batch) -> Batch:
-        """A copy of the batch on the model's device and in its precision, safe to overwrite."""
-        return batch.map(
-            lambda tensor: tensor.detach().to(
-                self.device, self.dtype if tensor.is_floating_point() else None, copy=True
-            )
-        )
+    def place(self, batch: Batch, copy: bool = True) -> Batch:
+        """The batch on the model's device and in its precision; as a copy, safe to overwrite."""
+
+        def move(tensor: Tensor) -> Tensor:
+            dtype = self.dtype if tensor.is_floating_point() else None
+            return tensor.detach().to(self.device, dtype, copy=copy or tensor.is_inference())
+
+        return batch.map(move)
+
+    def overwrites_inputs(self, batch: Batch) -> bool:
+        """Whether a pass works on its inputs in place."""
+        batch = self.place(batch)
+        versions = [tensor._version for tensor in batch.tensors()]
+        self.forward(batch, place=False)
+        return versions != [tensor._version for tensor in batch.tensors()]
 
     def forward(self, batch: Batch, place: bool = True) -> Tensor:
         """One pass with whatever weights and gradient mode are in force."""
-        batch = self.place(batch) if place else batch
+        batch = self.place(batch, self.overwrites) if place else batch
         if self.layer is None:
             outputs = output_tensor(self._run(batch))
         else:

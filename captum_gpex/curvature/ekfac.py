@@ -39,7 +39,7 @@ class EKFAC(Curvature):
         sums = {
             name: wide(self.jacobian.like).new_zeros(self._shape(name)) for name in self._blocks
         }
-        for name, factor, bias, weight in self._pass("Eigenvalues"):
+        for name, factor, bias, weight, _ in self._pass("Eigenvalues"):
             for start, part in self._rotated(name, factor, bias):
                 _add_squares(sums[name], part, weight[start : start + len(part)] ** 2)
         means = {name: self.train.total(total) / len(self.train) for name, total in sums.items()}
@@ -56,18 +56,28 @@ class EKFAC(Curvature):
             left, right, inverse = (
                 self.state.get(f"{name}:{k}") for k in ("left", "right", "inverse")
             )
-            parts = [part for _, part in self._rotated(name, factor, bias)]
-            if isinstance(parts[0], Lookup):
-                values = _turn(parts[0].merged() * inverse[parts[0].index], right, back=True)  # type: ignore[index]
-                solved[name] = Lookup(parts[0].index, values, parts[0].shape[0])
-                continue
-            values = torch.cat(
-                [_turn_both(p.dense() * inverse, left, right, back=True) for p in parts]
-            )
-            if (bias_name := self._blocks[name]) is not None:
-                solved[bias_name] = Dense(values[..., -1].contiguous())
-                values = values[..., :-1]
-            solved[name] = Dense(values.contiguous())
+            values = None
+            for start, part in self._rotated(name, factor, bias):
+                if isinstance(part, Lookup):
+                    rows = _turn(
+                        part.merged() * self.state[f"{name}:inverse"][part.index], right, back=True
+                    )
+                    solved[name] = Lookup(part.index, rows, part.shape[0])
+                    continue
+                if values is None:
+                    values = self.jacobian.like.new_empty(len(factor), *factor.shape)
+                    offsets = self.jacobian.like.new_empty(
+                        len(factor), factor.shape[0], part.shape[1] - factor.shape[1]
+                    )
+                for piece in part.parts(math.prod(part.shape)):
+                    turned, at = (
+                        _turn_both(piece.dense() * inverse, left, right, back=True),
+                        slice(start, start := start + len(piece)),
+                    )
+                    values[at], offsets[at] = turned.tensor_split([factor.shape[1]], 2)
+            if values is not None:
+                solved[name] = Dense(values)
+                solved |= {self._blocks[name]: Dense(offsets)} if self._blocks[name] else {}
         return Features(solved, features.scale)
 
     def quadratic(self, features: Features) -> Tensor:
@@ -108,21 +118,21 @@ class EKFAC(Curvature):
             if name in features.factors:
                 yield name, features.factors[name], features.factors.get(bias or "")
 
-    def _pass(self, task: str) -> Iterator[tuple[str, Factor, Factor | None, Tensor]]:
+    def _pass(self, task: str) -> Iterator[tuple[str, Factor, Factor | None, Tensor, Tensor]]:
         # One random row an example serves, unless all of them cost next to nothing.
         work = len(self.train) * self.context.outputs[0].numel() * self.jacobian.size
         for batch in self.train.batches(task=task):
             for rows in self.rows(batch, sampled=work > 1e8):
                 weight = rows.scale * (rows.scale > 1e-9 * rows.scale.max())  # no denormal squares
                 for block in self._joined(rows):
-                    yield *block, weight.to(self.jacobian.like)
+                    yield *block, weight.to(self.jacobian.like), batch.indices
 
     def _bases(self) -> State:
         sums: dict[str, Any] = defaultdict(int)
-        for name, factor, bias, weight in self._pass("Covariances"):
-            for side, vectors in self._vectors(name, factor, bias, weight[:, None, None]):
+        for name, factor, bias, weight, indices in self._pass("Covariances"):
+            for side, vectors in self._vectors(name, factor, bias, weight[:, None, None], indices):
                 if 1 < vectors.shape[2] <= _WIDEST:
-                    columns = vectors.permute(2, 0, 1).flatten(1)
+                    columns = vectors.permute(2, 0, 1).flatten(1).contiguous()
                     sums[f"{name}:{side}"] += wide(product(columns, columns))
         keys = sorted(sums)
         return {
@@ -130,14 +140,18 @@ class EKFAC(Curvature):
         }
 
     def _vectors(
-        self, name: str, factor: Factor, bias: Factor | None, weight: Tensor
+        self, name: str, factor: Factor, bias: Factor | None, weight: Tensor, indices: Tensor
     ) -> Iterator[tuple[str, Tensor]]:
         """Vectors (examples, positions, width) whose covariance gives each side's basis."""
         if isinstance(factor, Lookup):
             yield "right", factor.values * weight
         elif isinstance(factor, Outer):
             yield "left", factor.left * weight
-            for part in factor.parts(factor.positions * factor.shape[1]):
+            # Many positions give a good basis from few examples: 256, and 32 vectors a dimension.
+            needed = max(256, 32 * factor.shape[1] // factor.positions)
+            chosen = (indices * 2654435761 >> 8) % max(1, len(self.train) // needed) == 0
+            factor = factor if chosen.all() else factor[chosen]
+            for part in factor.parts(factor.positions * factor.shape[1]) if len(factor) else ():
                 yield "right", self._inputs(name, part)
         else:
             values = self._dense(name, factor, bias) * weight

@@ -68,7 +68,7 @@ class Scorer:
         for batch in batches(limit):
             if pending and sum(len(block[0]) for block in pending) + len(batch) > limit:
                 yield flush()
-            pending.append([features.as_query() for features in embed(batch)])
+            pending.append(embed(batch))
             _require_finite(pending[-1], batch.indices, batch.role)
         yield flush()
 

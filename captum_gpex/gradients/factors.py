@@ -17,7 +17,8 @@ from torch import Tensor
 
 from .._tensors import product
 
-_SCRATCH = 2**23 - 2**16  # elements of one temporary: below 32 MiB, malloc reuses its pages
+_SCRATCH = 2**22  # elements of one temporary on a CPU: small ones are reused, large ones fault in
+_IN_CACHE = 4  # how much smaller still those of a convolution should be
 
 
 class Factor:
@@ -35,6 +36,10 @@ class Factor:
     def dense(self) -> Tensor:
         """The matrices, (examples, *shape)."""
         raise NotImplementedError
+
+    def write(self, target: Tensor) -> Tensor:
+        """`dense`, into a given tensor."""
+        return target.copy_(self.dense())
 
     @property
     def nbytes(self) -> int:
@@ -54,9 +59,11 @@ class Factor:
 
     def inner(self, query: Factor) -> Tensor:
         """Frobenius products with the rows of `query.as_query()`, (queries, examples)."""
-        flat = query.dense().flatten(1)
-        parts = self.parts(math.prod(self.shape))
-        return torch.cat([product(flat, part.dense().flatten(1)) for part in parts], 1)
+        query = query if isinstance(query, Dense) else Dense(query.dense())
+        flat, size = query.values.flatten(1), len(query.workspace)
+        parts = (self[start : start + size] for start in range(0, len(self), size))
+        matrices = (part.write(query.workspace[: len(part)]) for part in parts)
+        return torch.cat([product(flat, each.flatten(1)) for each in matrices], 1)
 
     def squared_norms(self) -> Tensor:
         """(examples,)."""
@@ -73,7 +80,7 @@ class Factor:
 
     def parts(self, elements: int) -> Iterator[Any]:
         """Runs of examples small enough for a temporary of `elements` each."""
-        size = max(1, _SCRATCH // max(elements, 1))
+        size = max(1, _scratch(self.tensors[0]) // max(elements, 1))
         if size >= len(self):
             return iter([self])
         size = math.ceil(len(self) / math.ceil(len(self) / size))
@@ -102,6 +109,15 @@ class Dense(Factor):
 
     as_query = compact
 
+    def inner(self, query: Factor) -> Tensor:
+        return product(query.dense().flatten(1), self.values.flatten(1))
+
+    @cached_property
+    def workspace(self) -> Tensor:
+        """Room for the matrices of the examples that these queries meet, used again and again."""
+        size = max(min(len(self), 64), min(256, _SCRATCH // math.prod(self.shape)))
+        return self.values.new_empty(size, *self.shape)
+
     def parts(self, elements: int) -> Iterator[Any]:
         return iter([self]) if elements <= math.prod(self.shape) else super().parts(elements)
 
@@ -125,6 +141,9 @@ class Outer(Factor):
         if self.positions == 1:
             return self.left.mT * self.right
         return self.left.mT @ self.right
+
+    def write(self, target: Tensor) -> Tensor:
+        return torch.bmm(self.left.mT, self.right, out=target)
 
     def as_query(self) -> Factor:
         if self._pairs_pay(self.positions):
@@ -156,7 +175,7 @@ class Outer(Factor):
         if self.positions > 1 and len(weights) > 1:
             return super().combine(weights)
         left, right = self.left.permute(2, 0, 1), self.right.flatten(0, 1).T.contiguous()
-        runs = weights.split(max(1, _SCRATCH // left.numel()))
+        runs = weights.split(max(1, _scratch(left) // left.numel()))
         sums = [
             product((run[:, None, :, None] * left).flatten(2).flatten(0, 1), right) for run in runs
         ]
@@ -231,11 +250,23 @@ class Convolution(Outer):
         return patches.permute(order).reshape(len(self), -1, self.positions).mT
 
     def dense(self) -> Tensor:
-        if self.geometry.groups == 1 and (self.positions <= 16 or self.inputs.shape[1] < 8):
-            return torch.cat([Outer.dense(p) for p in self.parts(self.positions * self.shape[1])])
-        each = replace(self.geometry, groups=len(self) * self.geometry.groups)  # a group an example
-        delta, inputs = self.delta.flatten(0, 1)[None], self.inputs.flatten(0, 1)[None]
-        return each.weight_gradient(delta, inputs).reshape(len(self), *self.shape)
+        return self.write(self.delta.new_empty(len(self), *self.shape))
+
+    def write(self, values: Tensor) -> Tensor:  # type: ignore[override]
+        by_patches = self.geometry.groups == 1 and (
+            self.positions <= 16 or self.inputs.shape[1] < 8
+        )
+        moved = self.positions * self.shape[1] if by_patches else self._numel() // len(self)
+        start = 0
+        for part in self.parts(_IN_CACHE * (moved + math.prod(self.shape))):
+            target, start = values[start : start + len(part)], start + len(part)
+            if by_patches:
+                Outer.write(part, target)
+            else:  # one convolution, with a group for each example
+                each = replace(self.geometry, groups=len(part) * self.geometry.groups)
+                delta, inputs = part.delta.flatten(0, 1)[None], part.inputs.flatten(0, 1)[None]
+                target.copy_(each.weight_gradient(delta, inputs).reshape(target.shape))
+        return values
 
     def combine(self, weights: Tensor) -> Tensor:
         if len(weights) > 1:
@@ -309,14 +340,26 @@ class Lookup(Factor):
         return total
 
 
+def _scratch(like: Tensor) -> int:
+    return _SCRATCH if like.is_cpu else 16 * _SCRATCH
+
+
 def add(factors: Sequence[Factor]) -> Factor:
     """The sum of the same examples' gradients from several uses of a parameter."""
     return factors[0] if len(factors) == 1 else _join(factors, dim=1)
 
 
 def concatenate(factors: Sequence[Factor]) -> Factor:
-    """The examples of all `factors`, in order."""
-    return factors[0] if len(factors) == 1 else _join(factors, dim=0)
+    """The examples of all `factors`, in order, in the form of `as_query`."""
+    if len(factors) == 1:
+        return factors[0].as_query()
+    if all(isinstance(f, Lookup) or f.query_elements() != math.prod(f.shape) for f in factors):
+        return _join(factors, dim=0)
+    sizes = [len(factor) for factor in factors]
+    values = factors[0].tensors[-1].new_empty(sum(sizes), *factors[0].shape)
+    for factor, target in zip(factors, values.split(sizes)):
+        factor.write(target)
+    return Dense(values)
 
 
 def _join(factors: Sequence[Any], dim: int) -> Factor:

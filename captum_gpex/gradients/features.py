@@ -123,7 +123,7 @@ class Features:
 
     @staticmethod
     def concatenate(parts: Sequence[Features]) -> Features:
-        """The rows of all `parts`, in order."""
+        """The rows of all `parts`, in order, in the form of `as_query`."""
         found = {name: factor for part in parts for name, factor in part.factors.items()}
 
         def factor(part: Features, name: str) -> Factor:
