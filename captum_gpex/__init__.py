@@ -1,6 +1,6 @@
 """Which training examples made this PyTorch model predict that?"""
 
-from . import errors, kernels
+from . import errors, kernels, visualization
 from .explainers.base import Explainer
 from .explainers.machine import Fidelity
 from .explainers.surrogate import SurrogateDerivative
@@ -30,4 +30,5 @@ __all__ = [
     "load",
     "errors",
     "kernels",
+    "visualization",
 ]

@@ -65,7 +65,8 @@ class Heads:
         shared = F.linear(summary, s["value.in"], s["value.bias"]).relu()
         value = value + shared @ s["value.out"][heads].T / 32
         place = self.place(direction, linear) if place is None else place
-        rest = unit(torch.cat([place, novelty], 1), linear)[:, None].expand(*value.shape, -1)
+        place = place[:, None] + 2 * value[..., None] * s["value.shift"][heads]
+        rest = unit(torch.cat([place, novelty[:, None].expand(*value.shape, -1)], 2), linear)
         learned = unit(torch.cat([value[..., None], rest], 2), linear)
         return F.pad((1 - CONSTANT) ** 0.5 * learned, (1, 0), value=CONSTANT**0.5)
 
@@ -76,7 +77,8 @@ def initial_state(hidden: list[Tensor], units: Tensor, targets: Tensor, dim: int
     spreads = [_spread(block).norm().expand(block.shape[1]) for block in hidden]
     joined, scale = torch.cat(hidden, 1), 1 / _nonzero(torch.cat(spreads))
     s = {"hidden.mean": joined.mean(0), "hidden.scale": scale}
-    s["hidden.axes"], s["hidden.spread"] = _principal((joined - s["hidden.mean"]) * scale, _RANK)
+    rank = min(_RANK, max(8, len(units) // 8))  # more would fit these examples and no others
+    s["hidden.axes"], s["hidden.spread"] = _principal((joined - s["hidden.mean"]) * scale, rank)
     s["units.mean"], s["units.scale"] = units.mean(0), 1 / _nonzero(_spread(units))
     standard = (units - s["units.mean"]) * s["units.scale"]
     axes, spread = _principal(standard, _UNIT_RANK)
@@ -87,7 +89,7 @@ def initial_state(hidden: list[Tensor], units: Tensor, targets: Tensor, dim: int
     s["units.best"] = torch.cat(list(likeness))
     half = slice(0, None, 2)  # the other half then shows how far to trust the regression
     s["units.probe"] = (standard[half] @ s["units.axes"]).pinverse(1e-4) @ targets[half]
-    energies = _energies(s, joined)[1]
+    energies = _components(s, joined)[1]
     s["novelty.mean"], s["novelty.spread"] = energies.mean(0), _spread(energies).clamp_min(0.05)
     s["novelty.gain"] = units.new_full((dim - 2 - places,), 0.2)  # empty if there is no room
 
@@ -105,13 +107,14 @@ def initial_state(hidden: list[Tensor], units: Tensor, targets: Tensor, dim: int
     for name, width in (("place", rank), ("value", summary.shape[1])):
         layer = nn.Linear(width, _WIDTH, device=units.device, dtype=units.dtype)
         s[f"{name}.in"], s[f"{name}.bias"] = layer.weight, layer.bias
+    s["value.shift"] = units.new_zeros(heads, places)
     s["place.linear"] = torch.eye(rank, places).to(units)
     s["place.out"], s["value.out"] = units.new_zeros(_WIDTH, places), units.new_zeros(heads, _WIDTH)
     return s
 
 
 def _encode(s: dict[str, Tensor], hidden: Tensor, units: Tensor, linear: bool) -> list[Tensor]:
-    scores, energies = _energies(s, hidden)
+    scores, energies = _components(s, hidden)
     unusual = ((energies - s["novelty.mean"]) / s["novelty.spread"]).abs().amax(1, keepdim=True)
     novelty = s["novelty.gain"] * (unusual - 2).clamp(0, 10)
     standard = (units - s["units.mean"]) * s["units.scale"]
@@ -121,13 +124,14 @@ def _encode(s: dict[str, Tensor], hidden: Tensor, units: Tensor, linear: bool) -
     return [direction, novelty.detach() if linear else novelty, summary, readouts]
 
 
-def _energies(s: dict[str, Tensor], hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """Principal components, and the log energy within and outside them, (examples, 2)."""
+def _components(s: dict[str, Tensor], hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Principal components; and the logs of the energy in them, outside them, and of the ratio."""
     centred = (hidden - s["hidden.mean"]) * s["hidden.scale"]
     scores = centred @ s["hidden.axes"]
     within = (scores / s["hidden.spread"]).square().mean(1)
     outside = (centred - scores @ s["hidden.axes"].T).square().sum(1)
-    return scores, (torch.stack([within, outside], 1) + 1e-3).log()
+    energies = (torch.stack([within, outside], 1) + 1e-3).log()
+    return scores, torch.cat([energies, energies.diff()], 1)
 
 
 def _hinges(readouts: Tensor) -> Tensor:
