@@ -1,0 +1,82 @@
+"""The leaderboard's Markdown tables. `columns` maps a heading to values by entrant."""
+
+import math
+
+from benchmarks.entrants import PEERS, RECOMMENDED
+
+# What the paper's argument leads one to expect: the first of each pair is the better.
+EXPECTED = [
+    ("tracking × tangent", "target × tangent"),
+    ("tracking × tangent", "surrogate × tangent"),
+    ("tracking × tangent", "tracking × last layer"),
+    ("tracking × tangent", "tracking × initial tangent"),
+    ("tracking × tangent", "tracking × influence"),
+    ("tracking × tangent", "Captum TracInCP"),
+    ("tracking × tangent", "influence functions"),
+    ("tracking × tangent", "representer points"),
+]
+
+
+def markdown(columns):
+    rows = dict.fromkeys(row for cells in columns.values() for row in cells)
+    lines = [["", *columns], ["---"] * (len(columns) + 1)]
+    lines += [[row, *(cells.get(row, "") for cells in columns.values())] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cells(values, digits):
+    return {
+        row: f"{value.mean:.{digits}f} ± {value.high - value.mean:.{digits}f}"
+        for row, value in values.items()
+    }
+
+
+def _ratios(values, best):
+    peers = [values[row].mean for row in PEERS if row in values]
+    return {
+        f"**{row} ÷ best peer**": f"**{values[row].mean / best(peers):.2f}**"
+        for row in RECOMMENDED
+        if peers and row in values
+    }
+
+
+def estimates(columns, digits):
+    return markdown({heading: _cells(values, digits) for heading, values in columns.items()})
+
+
+def with_ratios(columns, digits, best=max):
+    return markdown({h: _cells(v, digits) | _ratios(v, best) for h, v in columns.items()})
+
+
+def deletion(reports):
+    columns = {}
+    for task, report in reports.items():
+        sides = ("−", report.auc_del_minus, max), ("+", report.auc_del_plus, min)
+        for sign, values, best in sides:
+            columns[f"{task} AUC-DEL{sign}"] = _cells(values, 1) | _ratios(values, best)
+    return markdown(columns)
+
+
+def pairs(reports):
+    """Paired differences of AUC-DEL−, which the paper reports."""
+    columns = {
+        task: {
+            " minus ".join(pair): report.compare(*pair)["auc_del_minus"]
+            for pair in EXPECTED
+            if set(pair) <= set(report.names)
+        }
+        for task, report in reports.items()
+    }
+    return estimates(columns, digits=1)
+
+
+def overlaps(reports):
+    def cell(report, row):
+        any_two, alike = report.overlap[row].mean, report.same_label[row].mean
+        return f"{any_two:.1%}" + ("" if math.isnan(alike) else f" ({alike:.1%})")
+
+    return markdown({t: {row: cell(r, row) for row in r.names} for t, r in reports.items()})
+
+
+def seconds(columns):
+    return markdown({h: {row: f"{s:.1f}" for row, s in v.items()} for h, v in columns.items()})

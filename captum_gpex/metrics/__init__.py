@@ -1,0 +1,23 @@
+"""Which explainer to trust: retraining tests, and checks that need no retraining."""
+
+from .datamodeling import DatamodelingReport, linear_datamodeling_score
+from .deletion import DeletionReport, deletion_curves
+from .estimate import Estimate
+from .mislabels import MislabelReport, mislabel_detection
+from .overlap import OverlapReport, top_overlap
+from .recipe import Recipe
+from .report import Report
+
+__all__ = [
+    "DatamodelingReport",
+    "DeletionReport",
+    "Estimate",
+    "MislabelReport",
+    "OverlapReport",
+    "Recipe",
+    "Report",
+    "deletion_curves",
+    "linear_datamodeling_score",
+    "mislabel_detection",
+    "top_overlap",
+]

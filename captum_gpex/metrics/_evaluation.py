@@ -1,0 +1,96 @@
+"""What deletion curves and the datamodeling score share: scores first, then retraining."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from captum.influence import DataInfluence
+from torch import Tensor, nn
+
+from .._data import TrainSet
+from ..errors import InputError
+from ._checks import distinct_seeds, named
+from ._measure import Measure
+from ._retraining import Retrainer, TrainFunction
+from ._scores import dense, measured_scores
+from ._seeding import training
+
+RANDOM = "random"
+
+
+class Evaluation:
+    """The checked arguments of an evaluation. `options` go to the `Retrainer`."""
+
+    def __init__(
+        self,
+        explainers: Mapping[str, Any],
+        train_fn: TrainFunction,
+        train_dataset: Any,
+        inputs: Any,
+        seeds: Any,
+        measure: str,
+        target: int | None,
+        **options: Any,
+    ) -> None:
+        if RANDOM in named(explainers):
+            raise InputError(f"The name {RANDOM!r} belongs to the baseline row. Choose another.")
+        train = TrainSet(train_dataset)
+        self.explainers, self.seeds, self.size = explainers, distinct_seeds(seeds), len(train)
+        losses = [getattr(owner, "loss_fn", None) for owner in (train_fn, *explainers.values())]
+        self.train_dataset = train_dataset
+        self.measure = Measure(inputs, train, measure, target, losses)
+        self.shape = len(self.seeds), len(self.measure.queries), self.size
+        self.retrainer = Retrainer(train_fn, train.dataset, self.measure, **options)
+
+    def scores(self) -> dict[str, Tensor]:
+        """Each explainer's (seeds, queries, train) scores, or (1, queries, train) if seeds agree.
+
+        A factory's scores are NaN for a seed whose model diverged.
+        """
+        factories = {name: f for name, f in self.explainers.items() if _is_factory(f)}
+        found = {
+            name: self._dense(name, source, self.shape[1:], self.shape).reshape(-1, *self.shape[1:])
+            for name, source in self.explainers.items()
+            if name not in factories
+        }
+        cache = self.retrainer.cache
+        keys = {name: cache.identify(f) for name, f in factories.items()} if cache else {}
+        by_seed = [self._build(factories, keys, seed) for seed in self.seeds]
+        found |= {name: torch.stack([scores[name] for scores in by_seed]) for name in factories}
+        return {name: found[name] for name in self.explainers}
+
+    def _dense(self, name: str, source: Any, *shapes: tuple[int, ...]) -> Tensor:
+        return dense(name, measured_scores(name, source, self.measure), *shapes)
+
+    def _build(self, factories: dict[str, Any], keys: dict[str, str], seed: int) -> dict[str, Any]:
+        """Each factory's scores for the model of one seed, which is trained only if need be."""
+        cache, measure = self.retrainer.cache, self.measure
+        files = {name: f"scores-{key}-{measure.key}-{seed}" for name, key in keys.items()}
+        scores = {name: cache.get(files[name]) if cache else None for name in factories}
+        missing = [name for name in factories if scores[name] is None]
+        model = self.retrainer.model(seed) if missing else None
+        for name in missing:
+            if model is None:
+                value = torch.full(self.shape[1:], torch.nan)
+            else:
+                watch = cache.calling(factories[name], keys[name]) if cache else nullcontext()
+                with watch, training(seed):
+                    explainer = self._call(factories[name], model, seed)
+                    value = self._dense(name, explainer, self.shape[1:])
+            scores[name] = value
+            if cache:
+                cache.put(files[name], value)
+        return scores
+
+    def _call(self, factory: Any, model: nn.Module, seed: int) -> Any:
+        """`factory(model)`, with the seed or the training set for each further required name."""
+        _, *others = inspect.signature(factory).parameters.values()
+        required = [p for p in others if p.default is p.empty and "VAR" not in p.kind.name]
+        values = {p.name: seed if p.name == "seed" else self.train_dataset for p in required}
+        return factory(model, **values)
+
+
+def _is_factory(source: Any) -> bool:
+    return callable(source) and not isinstance(source, DataInfluence | nn.Module)

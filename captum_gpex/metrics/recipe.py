@@ -1,0 +1,230 @@
+"""A ready-made training function that can train many models at once."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from .._batch import Batch
+from .._data import TrainSet, contents, seeded
+from .._loss_values import LossFunction
+from .._network import Network
+from .._tensors import close
+from ..errors import InputError
+from ._checks import positive_integer
+from ._seeding import seeded_globally, training
+from ._stack import ELEMENTWISE, Stack
+
+_log = logging.getLogger(__name__)
+_TABLE_BYTES = 2**31  # a larger training set is read batch by batch, for one model at a time
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A `train_fn` for the evaluators. `recipe(dataset, seed)` is this loop:
+
+    ```python
+    torch.manual_seed(seed)
+    model = model_fn()
+    optimizer = optimizer_fn(model.parameters())
+    order = torch.Generator().manual_seed(seed)
+    for epoch in range(epochs):
+        for rows in torch.randperm(len(dataset), generator=order).split(batch_size):
+            x, y = dataset[rows]
+            optimizer.zero_grad()
+            loss_fn(model(x), y).backward()
+            optimizer.step()
+    return model.eval()
+    ```
+
+    Runs that share a seed and a size are stacked and trained together, with the same results up
+    to rounding. Where that cannot be done they are trained one at a time, and the logger
+    `captum_gpex.metrics.recipe` gives the reason at level INFO.
+
+    Args:
+        model_fn: Returns the untrained model. It is copied, so it may return a pretrained one.
+        optimizer_fn: Takes the parameters, as `partial(torch.optim.SGD, lr=0.1)` does.
+        loss_fn: The loss of a batch, from outputs and labels.
+        epochs: Passes over the training set.
+        batch_size: Examples in a step.
+        scheduler_fn: Takes the optimiser and returns a scheduler, stepped after each epoch.
+        collate_fn: As in a `DataLoader`. With one, models are trained one at a time.
+        device: Where to train; by default wherever `model_fn` puts the model.
+        group_size: The most models to stack; by default chosen from the model's size and device.
+            Lower it if memory runs short, or to lose less work when a job is killed.
+    """
+
+    model_fn: Callable[[], nn.Module]
+    optimizer_fn: Callable[..., Optimizer]
+    loss_fn: LossFunction
+    _: KW_ONLY
+    epochs: int
+    batch_size: int = 64
+    scheduler_fn: Callable[[Optimizer], Any] | None = None
+    collate_fn: Callable[[list], Any] | None = None
+    device: torch.device | str | None = None
+    group_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model_fn, nn.Module) or not callable(self.model_fn):
+            raise InputError(
+                f"model_fn is a {type(self.model_fn).__name__}; expected a function that builds "
+                "the untrained model. Pass the class, or `lambda: MyModel(...)`."
+            )
+        if not callable(self.optimizer_fn):
+            raise InputError(
+                f"optimizer_fn is a {type(self.optimizer_fn).__name__}; expected a function of the "
+                "parameters. Pass `functools.partial(torch.optim.SGD, lr=0.1)`, say."
+            )
+        positive_integer("epochs", self.epochs)
+        positive_integer("batch_size", self.batch_size)
+        if self.group_size is not None:
+            positive_integer("group_size", self.group_size)
+
+    def __call__(self, dataset: Dataset, seed: int) -> nn.Module:
+        """One trained model, in evaluation mode."""
+        return self._alone(dataset, seed).finished()
+
+    def train_many(self, dataset: Dataset, subsets: Tensor, seed: int) -> Iterator[nn.Module]:
+        """Yields `self(Subset(dataset, row), seed)` for each row of `subsets`, (models, size)."""
+        subsets = torch.as_tensor(subsets, device="cpu")
+        if subsets.ndim != 2 or subsets.dtype not in (torch.int32, torch.int64):
+            raise InputError(
+                f"subsets has shape {tuple(subsets.shape)} and type {subsets.dtype}; expected one "
+                "row of integer positions for each model. Call once for each size of subset."
+            )
+        for group in subsets.tensor_split(-(-len(subsets) // self.largest_group()) or 1):
+            stack = self._try_together(dataset, group, seed) if len(group) > 1 else None
+            for index, rows in enumerate(group):
+                if stack is None:
+                    yield self(Subset(dataset, rows.tolist()), seed)
+                else:
+                    yield stack.member(index).finished()  # type: ignore[operator]
+
+    def largest_group(self) -> int:
+        """`group_size`, or as many models as pay on this device."""
+        if self.group_size is not None:
+            return self.group_size
+        with training(0):
+            objective = self._start()[0]
+        weights = sum(p.numel() for p in objective.parameters() if p.requires_grad)
+        most, budget = (32, 2**22) if objective.network.device.type == "cpu" else (256, 2**28)
+        return max(1, min(most, budget // max(weights, 1)))
+
+    def _start(self) -> tuple["_Objective", Optimizer]:
+        model = copy.deepcopy(self.model_fn()).to(self.device).train()
+        return _Objective(model, self.loss_fn), self.optimizer_fn(model.parameters())
+
+    def _examples(self, dataset: Dataset) -> TrainSet:
+        return TrainSet(DataLoader(dataset, collate_fn=self.collate_fn))
+
+    def _steps(
+        self, optimizer: Optimizer, loss: Callable[[Tensor], Tensor], size: int, seed: int
+    ) -> Iterator[None]:
+        scheduler = self.scheduler_fn(optimizer) if self.scheduler_fn else None
+        order = seeded(seed)
+        for _ in range(self.epochs):
+            for rows in torch.randperm(size, generator=order, device="cpu").split(self.batch_size):
+
+                def closure(rows: Tensor = rows) -> Any:
+                    optimizer.zero_grad()
+                    (value := loss(rows)).backward()
+                    return value
+
+                optimizer.step(closure)
+                yield
+            if scheduler is not None:
+                scheduler.step()
+
+    def _alone(self, dataset: Dataset, seed: int, steps: int | None = None) -> "_Objective":
+        examples = self._examples(dataset)
+        with training(seed):
+            objective, optimizer = self._start()
+
+            def loss(rows: Tensor) -> Tensor:
+                return objective(objective.place(examples.read(rows)))
+
+            list(islice(self._steps(optimizer, loss, len(examples), seed), steps))
+        return objective
+
+    def _together(self, table: Batch, group: Tensor, seed: int, steps: int | None = None) -> Stack:
+        with training(seed), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # from vmap
+            objective, optimizer = self._start()
+            if type(optimizer) not in ELEMENTWISE:
+                raise _Unstackable(f"{type(optimizer).__name__} may couple the weights")
+            stack, table = Stack(objective, optimizer, len(group)), objective.place(table)
+
+            def loss(rows: Tensor) -> Tensor:
+                return stack(table, group[:, rows])
+
+            list(islice(self._steps(optimizer, loss, group.shape[1], seed), steps))
+        return stack
+
+    def _try_together(self, dataset: Dataset, group: Tensor, seed: int) -> Stack | None:
+        """The trained stack, if its first step is the step that a model takes alone."""
+        alone = self._alone(Subset(dataset, group[1].tolist()), seed, steps=1)
+        try:
+            table = self._table(dataset)
+            if not alone.matches(self._together(table, group[:2], seed, steps=1).member(1)):
+                raise _Unstackable("a stacked step differs from a plain one")
+            return self._together(table, group, seed)
+        except Exception as reason:  # a fault of the user's comes up again in the plain loop
+            _log.info("Training one model at a time: %s", reason)
+            return None
+
+    def _table(self, dataset: Dataset) -> Batch:
+        """The whole training set as one batch."""
+        if self.collate_fn is not None:
+            raise _Unstackable("a collate_fn may treat each batch differently")
+        examples = self._examples(dataset)
+        with seeded_globally(0):
+            first = examples.read(examples.shard[:1])
+            if sum(t.nbytes for t in first.tensors()) * len(examples) > _TABLE_BYTES:
+                raise _Unstackable("the training set is too large to hold")
+            table = examples.read(examples.shard)
+            if contents(table) != contents(examples.read(examples.shard)):
+                raise _Unstackable("the training set is augmented at random")
+        return table
+
+
+class _Unstackable(Exception):
+    """Why these runs must be made one at a time."""
+
+
+class _Objective(nn.Module):
+    """A model and its loss, as a function of a batch."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
+        super().__init__()
+        self.model, self.network, self.loss_fn = model, Network(model), loss_fn
+        if isinstance(loss_fn, nn.Module):
+            self.loss_fn = copy.deepcopy(loss_fn).to(self.network.device)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.loss_fn(self.network.forward(batch, place=False), batch.require_labels()).mean()
+
+    def place(self, batch: Batch) -> Batch:
+        labels = batch.require_labels().to(self.network.device)
+        return replace(self.network.place(batch), labels=labels)
+
+    def matches(self, other: nn.Module) -> bool:
+        """Whether the last gradients and the buffers are the other's, up to rounding."""
+
+        def traces(module: nn.Module) -> list[Tensor]:
+            gradients = [p.grad.flatten() for p in module.parameters() if p.grad is not None]
+            return [t.double() for t in (torch.cat(gradients), *module.buffers())]
+
+        return all(close(a, b, 1e-2) for a, b in zip(traces(self), traces(other), strict=True))
+
+    def finished(self) -> nn.Module:
+        self.model.zero_grad()
+        return self.model.eval()
