@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._batch import Batch
 from .._context import positive
-from .._network import Layer
+from .._network import Layer, Network
 from .._tensors import at_least_single, rows, wide
 from ..errors import InputError
 from ..explainers import _ranking
@@ -86,10 +86,10 @@ class GPEX(KernelMachine):
         self.training = training or Training()
         if mapping is None:
             self.training.refuse_paper_settings()
-        self.layer, self.mapping, self.dim = layer, mapping, int(dim)
+        self._layer = None if layer is None else Network(model).name(layer) or None
+        self.mapping, self.dim = mapping, int(dim)
         self.noise = positive("noise", noise)
         super().__init__(model, train_dataset, self._new_kernel(None), **options)
-        self._layer = None if layer is None else self._network.name(layer) or None
         self.inducing = inducing_points(inducing, len(self._train), self.seed)
 
     def posterior(self, inputs: Any) -> Prediction:
@@ -135,24 +135,22 @@ class GPEX(KernelMachine):
                 return torch.cat(values)
 
     def substituted(self) -> AbstractContextManager[None]:
-        """A context in which the model runs with the posterior mean in place of `layer`'s output."""
-        self.fit()
-        return substituted(self._network, self.predict)
+        """A context in which the model runs with the posterior mean as `layer`'s output."""
+        return substituted(self._ready()._network, self.predict)
 
     def joint_loss(self) -> JointLoss:
         """A loss that draws the module towards the processes as they are now; see `JointLoss`."""
-        self.fit()
-        return JointLoss(self._term)
+        return JointLoss(self._ready()._term)
 
     @property
     def history(self) -> Tensor:
         """A row for each check in training: the step, and the mean held-out correlation."""
-        return self.fit()._term.state["history"].clone()
+        return self._ready()._term.state["history"].clone()
 
     @property
     def constant_heads(self) -> Tensor:
         """The heads whose value is the same for every inducing point."""
-        return (~varying(self.fit()._state["range"])).nonzero()[:, 0]
+        return (~varying(self._ready()._state["range"])).nonzero()[:, 0]
 
     def __repr__(self) -> str:
         mapping = (
@@ -163,11 +161,17 @@ class GPEX(KernelMachine):
             f"noise={self.noise:g}, inducing={len(self._points())})"
         )
 
+    def _ready(self) -> Self:
+        """Fits if that is still to do, and refuses a model that has changed since."""
+        with self._session():
+            self._prepare()
+        return self
+
     def _points(self) -> Tensor:
         return torch.arange(len(self._train)) if self.inducing is None else self.inducing
 
     def _new_kernel(self, fitted_on: str | None) -> LearnedKernel:
-        return LearnedKernel(self.layer, self.mapping, self.dim, self.noise, fitted_on=fitted_on)
+        return LearnedKernel(self._layer, self.mapping, self.dim, self.noise, fitted_on=fitted_on)
 
     def _bind(self) -> list[Kernel]:
         self.kernel = self._new_kernel(self._network.fingerprint())

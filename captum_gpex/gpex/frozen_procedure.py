@@ -35,12 +35,13 @@ class FrozenProcedure(Procedure):
         self.live = varying(outputs).nonzero()[:, 0]
         spread = torch.where(varying(outputs), outputs.std(0, correction=0), torch.inf)
         self.targets = (outputs - outputs.mean(0)) / spread
+        self.offset = (outputs.mean(0).abs() > 5 * spread).nonzero()[:, 0]
         self.seen, self.held = split(len(outputs))
         seen = self.seen
         state = initial_state(
             [block[seen] for block in hidden], units[seen], self.targets[seen], dim
         )
-        state["taps"] = torch.tensor(taps, dtype=torch.long).view(-1, 3)
+        state["taps"] = torch.tensor(taps, dtype=torch.long).view(-1, len(Tap._fields))
         self.mapping = FrozenMapping(state, torch.device("cpu"))
         self.heads = self.mapping.heads
         self.codes = self.heads.encode(hidden, units)
@@ -60,12 +61,14 @@ class FrozenProcedure(Procedure):
         if not len(self.live):
             return loss
         heads = self.live[torch.randperm(len(self.live))[:_HEADS]]
-        u = self._features(both, heads, place.detach())
+        u = self._features(both, heads)
         v = self.targets[both[:, None], heads]
         posterior = LowRankPosterior.fit(u[: self.size], v[: self.size], self.noise * self.size)
         return loss + F.mse_loss(posterior.predict(u).mean, v)
 
     def check(self) -> tuple[Tensor, Tensor]:
+        for heads in self.offset.split(4) if len(self.offset) else ():
+            self.heads.recentre(self._raw(torch.arange(len(self.targets)), heads), heads)
         means, seen = [], self.seen[:1024]
         for heads in torch.arange(self.targets.shape[1]).split(_HEADS):
             u, v = self._features(seen, heads), self.targets[seen[:, None], heads]
@@ -73,10 +76,16 @@ class FrozenProcedure(Procedure):
             means.append(posterior.predict(self._features(self.held, heads)).mean)
         return self.targets[self.held], torch.cat(means, 1)
 
-    def _features(self, examples: Tensor, heads: Tensor, place: Tensor | None = None) -> Tensor:
+    def _features(self, examples: Tensor, heads: Tensor) -> Tensor:
+        return self.heads.finish(self._raw(examples, heads), heads)
+
+    def _raw(self, examples: Tensor, heads: Tensor) -> Tensor:
         direction, novelty, summary = (code[examples] for code in self.codes[:3])
-        readouts = self.codes[3][examples[:, None], heads]
-        return self.heads.features(direction, novelty, summary, readouts, heads, place=place)
+        place, readouts = (
+            self.heads.place(direction).detach(),
+            self.codes[3][examples[:, None], heads],
+        )
+        return self.heads.raw(place, novelty, summary, readouts, heads=heads)
 
 
 def _sample(context: Context, taps: list[Tap]) -> list[Tensor]:

@@ -24,6 +24,7 @@ class Heads:
 
     - `value_h` is head `h`'s own coordinate, learned from what leaves the model's last layers.
     - `place` is learned from the hidden features so that it keeps their nearest neighbours.
+      Each head shifts it along its value: where the two overlap, the noise would blur the mean.
     - `novelty` is zero where those features are typical of the training set, so that the
       posterior variance grows where they are not.
 
@@ -39,36 +40,56 @@ class Heads:
 
     def __call__(self, hidden: list[Tensor], units: Tensor, linear: bool = False) -> Tensor:
         """(examples, heads, dim) from a reading of the model."""
-        return self.features(*self.encode(hidden, units, linear), linear=linear)
+        direction, *others = self.encode(hidden, units, linear)
+        return self.finish(
+            self.raw(self.place(direction, linear), *others, linear=linear), linear=linear
+        )
 
     def encode(self, hidden: list[Tensor], units: Tensor, linear: bool = False) -> list[Tensor]:
-        """The part that training leaves alone: the arguments of `features`."""
+        """What training leaves alone: the input of `place`, and the other three of `raw`."""
         return _encode(self.state, torch.cat(hidden, 1), units, linear)
 
     def place(self, direction: Tensor, linear: bool = False) -> Tensor:
+        """The hidden features' direction, folded into a few dimensions."""
         s = self.state
         bend = F.linear(8 * direction, s["place.in"], s["place.bias"]).relu() @ s["place.out"]
-        return unit(direction @ s["place.linear"] + bend / 4, linear)
+        return unit(direction @ s["place.linear"] + bend / 4 + 1e-6, linear)  # never of length 0
 
-    def features(
+    def raw(
         self,
-        direction: Tensor,
+        place: Tensor,
         novelty: Tensor,
         summary: Tensor,
         readouts: Tensor,
+        *,
         heads: Tensor | slice = slice(None),
         linear: bool = False,
-        place: Tensor | None = None,
     ) -> Tensor:
+        """`(value_h, unit(place, novelty))` for some heads, given their readouts."""
         s = self.state
         value = (_hinges(readouts) * s["value.curve"][heads]).sum(2)
         shared = F.linear(summary, s["value.in"], s["value.bias"]).relu()
         value = value + shared @ s["value.out"][heads].T / 32
-        place = self.place(direction, linear) if place is None else place
         place = place[:, None] + 2 * value[..., None] * s["value.shift"][heads]
         rest = unit(torch.cat([place, novelty[:, None].expand(*value.shape, -1)], 2), linear)
-        learned = unit(torch.cat([value[..., None], rest], 2), linear)
+        return torch.cat([value[..., None], rest], 2)
+
+    def finish(
+        self, raw: Tensor, heads: Tensor | slice = slice(None), linear: bool = False
+    ) -> Tensor:
+        """`u` from `raw`."""
+        learned = unit(raw - self.state["centre"][heads], linear)
         return F.pad((1 - CONSTANT) ** 0.5 * learned, (1, 0), value=CONSTANT**0.5)
+
+    def recentre(self, raw: Tensor, heads: Tensor) -> None:
+        """Makes the learned part of `u` average zero over these examples.
+
+        Otherwise the posterior would use it to fit a large offset, and add its variation as error.
+        """
+        centre = raw.mean(0)
+        for _ in range(6):
+            centre = centre + unit(raw - centre).mean(0)
+        self.state["centre"][heads] = centre
 
 
 def initial_state(hidden: list[Tensor], units: Tensor, targets: Tensor, dim: int) -> dict:
@@ -107,6 +128,7 @@ def initial_state(hidden: list[Tensor], units: Tensor, targets: Tensor, dim: int
     for name, width in (("place", rank), ("value", summary.shape[1])):
         layer = nn.Linear(width, _WIDTH, device=units.device, dtype=units.dtype)
         s[f"{name}.in"], s[f"{name}.bias"] = layer.weight, layer.bias
+    s["centre"] = units.new_zeros(heads, dim - 1)
     s["value.shift"] = units.new_zeros(heads, places)
     s["place.linear"] = torch.eye(rank, places).to(units)
     s["place.out"], s["value.out"] = units.new_zeros(_WIDTH, places), units.new_zeros(heads, _WIDTH)

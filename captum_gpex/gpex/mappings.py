@@ -42,7 +42,7 @@ class FrozenMapping(Mapping):
     """Small heads on the explained model's own features."""
 
     def __init__(self, state: State, device: torch.device) -> None:
-        self.taps = [Tap(at, bool(last), bool(pool)) for at, last, pool in state["taps"].tolist()]
+        self.taps = [Tap(*fields) for fields in state["taps"].tolist()]
         self.heads = Heads({name: value.to(device) for name, value in state.items()})
 
     def features(self, network: Network, batch: Batch, linear: bool = False) -> Tensor:

@@ -26,6 +26,8 @@ class PaperProcedure(Procedure):
     """
 
     learning_rate = 1e-3
+    posterior: LowRankPosterior
+    rows: Tensor
 
     def __init__(
         self, context: Context, module: Branched, noise: float, inducing: Tensor, settings: Training
@@ -39,6 +41,7 @@ class PaperProcedure(Procedure):
         self.inducing = inducing[kept] if kept.any() else inducing
         self.interval = max(100, len(self.inducing) // self.size)
         self.source = self.train if settings.augmented is None else TrainSet(settings.augmented)
+        self.pool = self.seen if settings.augmented is None else self.source.shard
         module.calibrate(self._queries())
         sample = self.mapping.features(self.network, self.network.place(context.probe))[0]
         size = 2 * len(self.inducing) * sample.nbytes
@@ -70,8 +73,8 @@ class PaperProcedure(Procedure):
         return self.held_targets, self.posterior.predict(self._features(self.held)).mean
 
     def _queries(self) -> Batch:
-        pool = self.seen if self.source is self.train else torch.arange(len(self.source))
-        return self.network.place(self.source.read(pool[torch.randint(len(pool), (self.size,))]))
+        picks = self.pool[torch.randint(len(self.pool), (self.size,))]
+        return self.network.place(self.source.read(picks))
 
     def _outputs(self, indices: Tensor) -> Tensor:
         outputs = (self.network(batch) for batch in self.train.batches(indices, "Reading outputs"))

@@ -136,8 +136,8 @@ def _completed(
     """The maps, with what they lack of the similarity spread evenly; not over padding or masks."""
     if all(part is None for part in maps):
         raise InputError(
-            "The similarity has no gradient by any input; expected floating-point inputs, or tokens "
-            "that an nn.Embedding looks up. Explain `gpex.similarity` with FeatureAblation instead."
+            "The similarity has no gradient by any input; expected floating-point inputs, or "
+            "tokens that an nn.Embedding looks up. Use FeatureAblation on `gpex.similarity`."
         )
     used = [(part, tensor) for part, tensor in zip(maps, tensors) if part is not None]
     counted = [(part != 0) | tensor.is_floating_point() for part, tensor in used]

@@ -26,11 +26,14 @@ class Tap(NamedTuple):
         module: That position, or for the model's own input `j` the number `-1 - j`.
         last: Whether the outputs are made from this layer's with no other layer between.
         pooled: Whether its positions are averaged rather than kept apart.
+        factor: Whether its output enters a product, as with two towers or a bare weight matrix.
+            That product is then the last layer, and this output is among its hidden features.
     """
 
     module: int
     last: bool
     pooled: bool
+    factor: bool = False
 
 
 class Reading(NamedTuple):
@@ -89,12 +92,12 @@ def read(network: Network, batch: Batch, taps: list[Tap]) -> Reading:
         axis = 1 if tap.module < 0 or isinstance(modules[tap.module], _CONVOLUTION) else -1
         entering, leaving = (at_least_single(side).movedim(axis, 1) for side in seen[tap])
         share = shares.get(tap)
-        if share is not None:
-            share = share.movedim(axis, 1)
-            leaving = _average(leaving, share)
+        share = None if share is None else share.movedim(axis, 1)
+        entering = leaving if tap.factor else entering
         hidden.append(_average(entering, share) if tap.pooled else _grid(entering))
-        units += [rows(leaving)] if tap.last else []
-    # With no layer to read, as when the last one is time-first, the outputs stand in for it.
+        if tap.last and not tap.factor:
+            units.append(_average(leaving, share) if tap.pooled else rows(leaving))
+    # Where the last layer is no module, or is time-first, the outputs are what leaves it.
     joined = torch.cat(units or [rows(at_least_single(outputs))], 1)
     return Reading(outputs, hidden or [joined], joined)
 
@@ -112,10 +115,12 @@ def _find(network: Network, batch: Batch) -> list[Tap]:
         return keep
 
     with ExitStack() as stack:
-        stack.enter_context(network.in_place([n for n, p in network.named.items() if p.ndim > 1]))
+        weights = [n for n, p in network.named.items() if p.ndim > 1 and p.is_floating_point()]
+        stack.enter_context(network.in_place(weights))
         for position, module in enumerate(network.model.modules()):
             matrices = any(p.ndim > 1 for p in module.parameters(recurse=False))
-            if isinstance(module, _LAYERS) or (matrices and not module._modules):
+            leaf = not module._modules and not isinstance(module, torch.jit.ScriptModule)
+            if isinstance(module, _LAYERS) or (matrices and leaf):
                 stack.enter_context(module.register_forward_hook(hook(position)))
         batch = network.place(batch)
         batch = batch.map(lambda t: t.requires_grad_().clone() if t.is_floating_point() else t)
@@ -130,10 +135,11 @@ def _find(network: Network, batch: Batch) -> list[Tap]:
     def pooled(units: Tensor) -> bool:
         return units.ndim > 2 >= outputs.ndim and units[0].numel() != heads
 
-    taps = [Tap(position, True, pooled(units)) for position, _, units in last]
+    factor = any(_is_product(node) for node in reached - calls.keys())
+    taps = [Tap(position, True, pooled(units), factor) for position, _, units in last]
     for node, (position, tensor) in given.items():  # an input that skips every layer
         if node in reached and tensor.shape[:1] == (len(batch),) and tensor[0].numel() == heads:
-            taps.append(Tap(position, True, False))
+            taps.append(Tap(position, True, False, factor))
     reached = _reached([hidden for _, hidden, _ in last], calls)
     for position, hidden, _ in [call for node, call in calls.items() if node in reached][-1:]:
         # Raw inputs are not the model's view, and sequences carry their padding.
@@ -165,6 +171,14 @@ def _reached(tensors: Iterable[Tensor], stops: dict) -> set:
             found.add(node)
             pending += [] if node in stops else [parent for parent, _ in node.next_functions]
     return found
+
+
+def _is_product(node: Any) -> bool:
+    """Whether a node of the autograd graph multiplies two tensors that both vary."""
+    varying = sum(parent is not None for parent, _ in node.next_functions)
+    return varying > 1 and node.name().startswith(
+        ("Mm", "Addmm", "Bmm", "Mv", "Mul", "Div", "Cdist", "Euclidean")
+    )
 
 
 def _shares(outputs: Tensor, units: Tensor) -> Tensor | None:

@@ -89,7 +89,7 @@ def channels_last(image: Tensor) -> Tensor:
 
 def draw(ax: Axes, image: Tensor, above: str = "", below: str = "") -> None:
     """One displayable image with its captions. Empty ones keep their room, so rows stay level."""
-    ax.imshow(image, interpolation="nearest")
+    ax.imshow(image.numpy(), interpolation="nearest")
     ax.set(xticks=[], yticks=[], frame_on=False)
     ax.set_title(above or " ", fontsize=8, pad=3, **PLAIN)
     ax.set_xlabel(below or " ", fontsize=7, labelpad=2, color="0.3", **PLAIN)

@@ -48,7 +48,7 @@ def plot_examples(
     figure = plt.figure(
         figsize=(0.95 * sum(widths) + 0.5, 1.2 * len(queries) + 0.3), layout="constrained"
     )
-    panels = figure.subfigures(1, len(widths), width_ratios=widths, wspace=0.04)
+    panels: Any = figure.subfigures(1, len(widths), width_ratios=widths, wspace=0.04)
     for panel, name, width in zip(panels, ["query", *named], widths):
         panel.suptitle(name or "training examples", fontsize=10, **PLAIN)
         for ax, (image, caption) in zip(

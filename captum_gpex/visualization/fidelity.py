@@ -36,9 +36,9 @@ def plot_fidelity(
     shape = math.ceil(len(heads) / columns), columns
     size = 2.1 * shape[1] + 0.6, 2.1 * shape[0] + 0.5
     figure, axes = plt.subplots(*shape, figsize=size, squeeze=False, layout="constrained")
-    differs = _differs(fidelity)
+    differs = _differs(fidelity).numpy()
     for ax, head in zip(axes.flat, heads):
-        x, y = fidelity.outputs[:, head], fidelity.predictions[:, head]
+        x, y = (each[:, head].numpy() for each in (fidelity.outputs, fidelity.predictions))
         ax.axline((float(x.mean()),) * 2, slope=1, color="0.7", linewidth=0.8, zorder=0)  # type: ignore[arg-type]
         ax.scatter(x[~differs], y[~differs], s=4, alpha=0.5, linewidths=0, rasterized=True)
         ax.scatter(x[differs], y[differs], s=14, color=_RED, marker="x", linewidths=0.8)
@@ -72,7 +72,9 @@ def plot_outputs(fidelity: Fidelity, examples: Sequence[int] | None = None) -> F
     size = 7, 1.2 + 0.14 * len(examples)
     figure, axes = plt.subplots(1, 2, figsize=size, sharey=True, layout="constrained")
     for ax, (title, values) in zip(axes, sides.items()):
-        image = ax.imshow(values, vmin=low, vmax=high, aspect="auto", interpolation="nearest")
+        image = ax.imshow(
+            values.numpy(), vmin=low, vmax=high, aspect="auto", interpolation="nearest"
+        )
         ax.set(title=title, xlabel="head")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         for row in differs[examples].nonzero()[:, 0].tolist():

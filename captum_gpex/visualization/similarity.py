@@ -62,7 +62,7 @@ def plot_similarity(
             _parts.draw(ax, 0.4 + 0.6 * image.mean(2, keepdim=True).expand_as(image))
             strength = (heat.abs() / limit).sqrt().numpy() * 0.8
             ax.imshow(
-                heat,
+                heat.numpy(),
                 cmap="bwr",
                 vmin=-0.7 * limit,
                 vmax=0.7 * limit,

@@ -1,0 +1,149 @@
+"""Similarity maps: their sum, the paper's equation, Captum's tools, and a planted shortcut."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from architectures import Net
+from captum.attr import IntegratedGradients, NoiseTunnel
+from captum.attr import visualization as viz
+from captum.metrics import sensitivity_max
+from gpex_problems import QUICK, digit_gpex, digits, table
+from matplotlib import pyplot as plt
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import TensorDataset
+
+import captum_gpex as cg
+from captum_gpex import demo
+from captum_gpex.errors import InputError
+
+
+def pairs(count=4):
+    x = digits()[1].tensors[0][:count]
+    return x, digits()[0].tensors[0][digit_gpex().neighbors(x, k=1).indices[:, 0]]
+
+
+def test_maps_sum_to_the_similarity_pair_by_pair():
+    (x, z), gpex = pairs(), digit_gpex()
+    explain = cg.SimilarityMap(gpex).attribute
+    for target in (None, 3, [0, 1, 2, 4]):
+        maps = explain(x, z, target)
+        assert maps.shape == x.shape and not maps.requires_grad
+        assert_close(maps.sum((1, 2, 3)), gpex.similarity(x, z, target))
+    assert_close(gpex.similarity(x, z), gpex.neighbors(x, k=1).influence_scores[:, 0])
+    assert_close(gpex.similarity(x, z, 1), gpex.similarity(z, x, 1))
+    assert_close(explain(x, z)[2:3], explain(x[2:3], z[2:3]))
+    assert_close(explain(x, z[:1]), explain(x, z[:1].expand_as(x)))
+    assert not torch.allclose(explain(x, z, 0), explain(x, z, 1))
+
+
+def test_the_papers_mapping_gives_equation_s30():
+    torch.manual_seed(0)
+    x = torch.randn(30, 1, 8, 8)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
+    backbone = nn.Sequential(nn.Conv2d(1, 5, 2, 2), nn.ReLU())
+    gpex = cg.GPEX(model, TensorDataset(x), mapping=backbone, dim=6, training=QUICK).fit()
+    module = gpex._term.map.module
+    z = module.branches[:-1](module.trunk(x[:2])).double()[:, 6:]  # the volumes of head 1
+    slopes = torch.where(z.sum((2, 3)) > 0, 1, 0.1)
+    z = z * (slopes / (slopes * z.sum((2, 3))).norm(dim=1, keepdim=True))[..., None, None]
+    expected = F.interpolate(torch.einsum("cij,ckl->ij", *z)[None, None], 8, mode="bilinear") / 4
+    assert_close(cg.SimilarityMap(gpex).attribute(x[:1], x[1:2], 1), expected.float())
+    fine = cg.SimilarityMap(gpex, fine=True).attribute(x[:1], x[1:2], 1)
+    assert_close(fine.sum(), expected.sum().float())
+    assert not torch.allclose(fine, expected.float(), atol=1e-3)
+
+
+def test_occluding_the_marked_pixels_lowers_the_similarity_most():
+    (x, z), gpex = pairs(60), digit_gpex()
+    heads, ink = gpex.model(x).argmax(1), x.flatten(1) > 0.5
+    maps = cg.SimilarityMap(gpex).attribute(x, z).flatten(1)
+
+    def drop(ranking):
+        gone = ranking.where(ink, -torch.inf).topk(20).indices
+        occluded = x.flatten(1).scatter(1, gone, 0).view_as(x)
+        return (gpex.similarity(x, z, heads) - gpex.similarity(occluded, z, heads)).mean()
+
+    chance = drop(torch.rand(maps.shape, generator=torch.Generator().manual_seed(0)))
+    assert drop(maps) > 2 * chance and drop(maps) > 1.5 * drop(-maps)
+
+
+def test_captums_tools():
+    (x, z), gpex = pairs(), digit_gpex()
+    method, heads = cg.SimilarityMap(gpex), torch.tensor([0, 1, 2, 3])
+    maps, others = method.attribute(x, z, heads), {"additional_forward_args": z, "target": heads}
+    for batch in (None, 2):
+        smooth = NoiseTunnel(method).attribute(x, "smoothgrad", 3, batch, stdevs=1e-9, **others)
+        assert_close(smooth, maps, atol=1e-4, rtol=0)
+    small, large = (
+        sensitivity_max(method.attribute, x, perturb_radius=radius, n_perturb_samples=3, **others)
+        for radius in (1e-8, 0.2)
+    )
+    assert small.shape == (4,) and small.max() < 1e-3 < large.min()
+    with pytest.raises(InputError, match="additional_forward_args"):
+        NoiseTunnel(method).attribute(x, other=z)
+
+    integrated = IntegratedGradients(gpex.similarity)
+    parts = integrated.attribute(x, additional_forward_args=(z, heads), n_steps=300)
+    change = gpex.similarity(x, z, heads) - gpex.similarity(0 * x, z, heads)
+    assert_close(parts.sum((1, 2, 3)).float(), change, atol=0.02, rtol=0)
+    assert all(parameter.requires_grad for parameter in gpex.model.parameters())
+
+    heat, image = (each[0].permute(1, 2, 0).numpy() for each in (maps, x))
+    figure, ax = viz.visualize_image_attr(heat, image, sign="all", use_pyplot=False)
+    assert ax.images[0].get_array().flatten()[maps[0].argmax()] == ax.images[0].get_array().max()
+    plt.close(figure)
+
+
+def test_similarity_has_exact_gradients_on_both_sides():
+    model, train, (x, _) = table()
+    gpex = cg.GPEX(model.double(), train, training=QUICK)
+    sides = [side.double().requires_grad_() for side in (x[:2], x[2:4])]
+    assert torch.autograd.gradcheck(lambda a, b: gpex.similarity(a, b, 1), sides)
+
+
+def test_several_inputs_share_the_similarity():
+    torch.manual_seed(0)
+    parts = {"table": nn.Embedding(7, 3), "head": nn.Linear(5, 2)}
+    model = Net(lambda m, x, t: m.head(torch.cat([x, m.table(t).mean(1)], 1).tanh()), **parts)
+    x, tokens = torch.randn(60, 2), torch.randint(7, (60, 4))
+    gpex = cg.GPEX(model, TensorDataset(x, tokens, torch.zeros(60)), training=QUICK)
+    first, second = (x[:3], tokens[:3]), (x[3:6], tokens[3:6])
+    numbers, words = cg.SimilarityMap(gpex).attribute(first, second)
+    assert numbers.shape == (3, 2) and words.shape == (3, 4) and words.std(1).min() > 0
+    assert_close(numbers.sum(1) + words.sum(1), gpex.similarity(first, second))
+
+
+def test_neighbours_and_maps_point_at_a_planted_background():
+    """Dogs and wolves in small: 4s against 9s, where the 9s of the training set have snow."""
+    torch.manual_seed(0)
+    snow = torch.zeros(28, 28)
+    snow[:4] = snow[:, :4] = 1
+
+    def images(split, snowy):
+        x, y = split.tensors
+        x, nine = x[(y == 4) | (y == 9)], y[(y == 4) | (y == 9)] == 9
+        flakes = snow * (0.5 + 0.5 * torch.rand_like(x)) * snowy(nine).view(-1, 1, 1, 1)
+        return torch.maximum(x, flakes), nine.long()
+
+    train = TensorDataset(*images(digits()[0], lambda nine: nine))
+    x, nine = images(digits()[1], lambda nine: ~nine)
+    fours = x[nine == 0]  # on snow
+    gpex = cg.GPEX(demo.train(demo.small_cnn(2), train, epochs=3), train)
+    assert gpex.model(fours).argmax(1).float().mean() > 0.9  # the model took the shortcut
+
+    found = gpex.neighbors(fours).indices
+    assert train.tensors[1][found].float().mean() > 0.9  # the neighbours share snow, not the digit
+    for sides in ((fours, train.tensors[0][found[:, 0]]), (train.tensors[0][found[:, 0]], fours)):
+        maps = cg.SimilarityMap(gpex).attribute(*sides, target=1).flatten(1)
+        assert (maps @ snow.flatten()).sum() > 0.5 * maps.sum()  # on a quarter of the pixels
+
+
+def test_refusals():
+    (x, z), method = pairs(), cg.SimilarityMap(digit_gpex())
+    with pytest.raises(InputError, match="pass `other`"):
+        method.attribute(x)
+    with pytest.raises(InputError, match="3 rows for 4 inputs"):
+        method.attribute(x, z[:3])
+    with pytest.raises(InputError, match="expected a GPEX"):
+        cg.SimilarityMap(digit_gpex().model)

@@ -1,0 +1,136 @@
+"""The pictures show the right examples, numbers and marks, and keep text as text."""
+
+import io
+from dataclasses import replace
+
+import pytest
+import torch
+from gpex_problems import QUICK, digit_gpex, digits, table
+from matplotlib import pyplot as plt
+from matplotlib.text import Text
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import TensorDataset
+
+import captum_gpex as cg
+from captum_gpex import visualization as viz
+from captum_gpex.errors import InputError
+
+FOUND = torch.tensor([[2, 0], [1, 2]]), torch.tensor([[0.5, 0.25], [-1.0, 3e-5]])
+MARKUP = r"$\broken{ and 100% <b>$"
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def pixels(ax, layer=0):
+    return torch.as_tensor(ax.images[layer].get_array().data)
+
+
+def words(figure):
+    figure.savefig(io.BytesIO(), dpi=30)  # mathtext would fail here
+    return [text.get_text() for text in figure.findobj(Text)]
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 4), (3, 4, 4), (4, 4, 3), (4, 4), (16,)])
+def test_the_grid_shows_the_examples_that_were_found(shape):
+    levels = torch.tensor([0.0, 0.5, 1.0])
+    images = levels.view(3, *[1] * len(shape)).expand(3, *shape)
+    for stored in (images, 8 * images - 3, (200 * images).byte()):
+        train = TensorDataset(stored, torch.tensor([1, 0, 1]))
+        axes = viz.plot_examples(stored[:2], train, FOUND).axes
+        assert all(pixels(ax).shape == (4, 4, 3) for ax in axes)
+        assert [pixels(ax).mean().item() for ax in axes] == [0, 0.5, 1, 0, 0.5, 1]
+    assert [ax.get_title() for ax in axes[2:]] == ["1  #2", "1  #0", "0  #1", "1  #2"]
+    assert [ax.get_xlabel() for ax in axes[2:]] == ["+0.5", "+0.25", "-1", "+3e-05"]
+
+
+def test_the_grid_undoes_normalisation_and_keeps_text_plain():
+    images, mean, std = torch.rand(3, 3, 4, 4), torch.tensor([0.1, 0.5, 0.9]), [0.2, 0.3, 0.4]
+    stored = (images - mean.view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+    train = [{"pixel_values": image, "label": 1} for image in stored]
+    found = {MARKUP: FOUND, "opponents": FOUND}
+    options = {"titles": [MARKUP + "?", "b"], "classes": ["cat", MARKUP], "mean": mean, "std": std}
+    figure = viz.plot_examples(stored[:2], train, found, **options)
+    assert_close(pixels(figure.axes[2]), images[2].permute(1, 2, 0))
+    assert {MARKUP, MARKUP + "?", MARKUP + "  #2", "opponents"} <= set(words(figure))
+
+
+def test_three_rows_of_similarity():
+    gpex, x = digit_gpex(), digits()[1].tensors[0][:1]
+    figure = viz.plot_similarity(gpex, x[0], k=2, target=3, classes="abcde", mean=0.5, std=0.5)
+    index = gpex.neighbors(x, 2, 3).indices[0, 1]
+    z, label = gpex.train_dataset[index]
+    top, middle, bottom = figure.axes[2::3]
+    assert_close(pixels(top)[..., 0], z[0] / 2 + 0.5)
+    assert top.get_title() == f"{'abcde'[label]}  #{index}"
+    for ax, sides in ((middle, (z[None], x)), (bottom, (x, z[None]))):
+        heat = cg.SimilarityMap(gpex).attribute(*sides, target=3)[0, 0]
+        assert_close(pixels(ax, 1), heat - heat.median())
+
+
+def test_fine_maps_of_a_pooled_network():
+    torch.manual_seed(0)
+    x = torch.rand(30, 3, 8, 8)
+    layers = nn.Conv2d(3, 4, 4, 4), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    gpex = cg.GPEX(nn.Sequential(*layers, nn.Linear(4, 2)), TensorDataset(x), training=QUICK)
+    coarse, fine = (pixels(viz.plot_similarity(gpex, x[:1], 1, fine=f).axes[3], 1) for f in (0, 1))
+    assert coarse[0, 0] == coarse[1, 1] and fine[0, 0] != fine[1, 1]
+
+
+def test_scatter_plots_and_heat_maps_mark_disagreements():
+    model, train, test = table()
+    fidelity = cg.SurrogateDerivative(model, train).fidelity(test)
+    fidelity = replace(fidelity, agrees=torch.arange(8) % 5 != 1, constant=torch.arange(3) == 0)
+    figure = viz.plot_fidelity(fidelity, names=["dead", MARKUP, "c"])
+    marked = torch.as_tensor(figure.axes[0].collections[1].get_offsets().data).float()
+    assert_close(marked, torch.stack([fidelity.outputs, fidelity.predictions], 2)[[1, 6], 1])
+    assert len(figure.axes) == 2 and any(text.startswith(MARKUP) for text in words(figure))
+    assert [ax.get_title() for ax in viz.plot_fidelity(fidelity, [0]).axes] == ["head 0: constant"]
+
+    left, right, _ = viz.plot_outputs(fidelity).axes
+    assert_close((pixels(left), pixels(right)), (fidelity.outputs, fidelity.predictions))
+    assert [frame.get_y() for frame in right.patches] == [0.5, 5.5]
+    assert [frame.get_y() for frame in viz.plot_outputs(fidelity, [6, 2]).axes[0].patches] == [-0.5]
+    assert not viz.plot_outputs(replace(fidelity, agrees=None)).axes[0].patches
+
+
+def test_the_table_of_texts():
+    texts = [MARKUP, "word " * 100, "tab\tand\0nul"]
+    figure = viz.plot_texts(["q1", "q2"], texts, {"for": FOUND}, labels=[0, 1, 0], classes="ab")
+    shown = [text for text in words(figure) if text]
+    assert shown[:11] == [
+        "query",
+        "q1",
+        "for",
+        "+0.5",
+        "#2",
+        "a",
+        "tab and nul",
+        "+0.25",
+        "#0",
+        "a",
+        MARKUP,
+    ]
+    for lines in (1, 3):
+        shown = words(viz.plot_texts(["q1", "q2"], texts, FOUND, lines=lines))
+        assert max(text.count("\n") for text in shown) == lines - 1
+
+
+def test_refusals():
+    images = torch.rand(3, 1, 4, 4)
+    train, fidelity = TensorDataset(images), digit_gpex().fidelity(digits()[1].tensors[0])
+    for call, message in [
+        (lambda: viz.plot_examples(images[:2], train, torch.ones(2, 3)), "Pass `k=`"),
+        (lambda: viz.plot_examples(images, train, FOUND), "expected 3 rows"),
+        (lambda: viz.plot_examples(images[:2], train, FOUND, titles=["a"]), "titles has 1"),
+        (lambda: viz.plot_examples(torch.ones(2, 6), table()[1], FOUND), "plot_texts"),
+        (lambda: viz.plot_texts(["a", "b"], ["c"], FOUND), "into 1 examples"),
+        (lambda: viz.plot_similarity(digit_gpex(), digits()[1][:2][0]), "expected one"),
+        (lambda: viz.plot_fidelity(fidelity, [5]), "from 0 to 4"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
