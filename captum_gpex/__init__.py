@@ -3,6 +3,7 @@
 from . import errors, kernels, visualization
 from .explainers.base import Explainer
 from .explainers.machine import Fidelity
+from .explainers.recommended import recommended
 from .explainers.surrogate import SurrogateDerivative
 from .explainers.target import TargetDerivative
 from .explainers.tracin import TracInCP, TracInCPFast
@@ -28,6 +29,7 @@ __all__ = [
     "TrackingRepresenter",
     "Training",
     "load",
+    "recommended",
     "errors",
     "kernels",
     "visualization",

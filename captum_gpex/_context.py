@@ -102,7 +102,7 @@ class Context:
             return float(setting)
         if self.loss.link is None:
             return 1.0
-        count = min(20_000, self.budget.queries // (32 * self.outputs[0].numel()))
+        count = min(4096, self.budget.queries // (32 * self.outputs[0].numel()))
         batches = self.train.batches(self.train.spread(max(count, 32)), "Tempering")
         outputs = [wide(self.network(batch)) for batch in batches]
         if len({tensor.shape[1:] for tensor in outputs}) == 1:

@@ -1,5 +1,7 @@
 """Derivatives of the per-example loss by the outputs, right at any margin."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -34,6 +36,7 @@ class Loss:
         normalised = (a for a in axes if not literal and outputs.logsumexp(a).abs().max() < 0.02)
         self._log_axis = next(normalised, None)
         self.link = self._find_link(outputs, labels, axes)
+        self._probe = outputs, labels
 
     def values(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The loss of each example, in float64."""
@@ -60,7 +63,8 @@ class Loss:
     ) -> Tensor:
         """`R z` per example, where `R Rᵀ` is the loss's Hessian at `outputs / temperature`.
 
-        Both `z` and the result are (..., examples, outputs).
+        Both `z` and the result are (..., examples, outputs). For a piecewise linear loss, which has
+        no curvature of its own, `R` is the identity.
         """
         logits = wide(outputs) / temperature
         z = z.to(logits)
@@ -72,7 +76,7 @@ class Loss:
         if self.link == "sigmoid":
             weight = sum(self._sigmoid_weights(logits, labels))
             return rows(weight * logits.sigmoid() * (-logits).sigmoid()).sqrt() * z
-        return self._general_root_product(logits, labels, z)
+        return z if self._is_flat else self._general_root_product(logits, labels, z)
 
     def margin_root(self, outputs: Tensor, labels: Tensor, temperature: float) -> Tensor:
         """`√(r(1 − r))` times the margin's gradient, with `r = sigmoid(−margin / temperature)`.
@@ -125,6 +129,16 @@ class Loss:
                 return "softmax"
         up, down = self._sigmoid_weights(logits, labels)
         return "sigmoid" if close(change, (up + down) * (logits.sigmoid() - 0.5), 1e-8) else None
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        outputs, labels = self._probe
+        try:
+            return not self._general_root_product(
+                outputs, labels, rows(torch.ones_like(outputs))
+            ).any()
+        except RuntimeError:  # torch has no second derivative of its hinge losses
+            return True
 
     def _general_root_product(self, outputs: Tensor, labels: Tensor, z: Tensor) -> Tensor:
         with torch.enable_grad():

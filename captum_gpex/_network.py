@@ -109,7 +109,10 @@ class Network:
         return outputs
 
     def checked(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """The outputs without their graph, or an error that names a non-finite one."""
+        """The outputs without their graph, or an error that names an example that is not finite."""
+        for data in batch.tensors()[:1]:  # later inputs may be masks that hold infinities
+            if data.is_floating_point() and data.shape[:1] == (len(batch),):
+                require_finite(data, batch.indices, f"the input of {batch.role} {{}}")
         what = f"the model's output for {batch.role} {{}}"
         return require_finite(outputs.detach(), batch.indices, what)
 
@@ -142,8 +145,9 @@ class Network:
         """The trainable parameters of the model or of each of `layers`; all where none is."""
         name_of = {id(parameter): name for name, parameter in self.named.items()}
         names: list[str] = []
-        for module in [self.model] if layers is None else map(self.module, layers):
-            own = [p for p in module.parameters() if p.is_floating_point()]
+        for layer in [self.model] if layers is None else layers:
+            found = [self.named[layer]] if layer in self.named else self.module(layer).parameters()
+            own = [parameter for parameter in found if parameter.is_floating_point()]
             names += [name_of[id(p)] for p in [p for p in own if p.requires_grad or frozen] or own]
         if not names:
             raise InputError(f"No parameters in layers={layers!r}; choose layers that have some.")

@@ -14,6 +14,7 @@ from ._network import Network
 from ._tensors import close, wide
 from .errors import InputError, StaleError
 from .explainers.base import Explainer
+from .explainers.recommended import Recommended
 from .explainers.surrogate import SurrogateDerivative
 from .explainers.target import TargetDerivative
 from .explainers.tracin import TracInCP, TracInCPFast
@@ -27,6 +28,7 @@ from .kernels.last_layer import Activations
 
 _EXPLAINERS: list[type[Explainer]] = [
     GPEX,
+    Recommended,
     SurrogateDerivative,
     TargetDerivative,
     TracInCP,
@@ -96,8 +98,8 @@ def _kernel(terms: list[dict[str, Any]]) -> Kernel:
         part = _named(_KERNELS, term["class"], "pass that kernel again as `kernel=`")(
             **term["settings"]
         )
-        part = part.at(term["checkpoint"]) if term["checkpoint"] else part
-        parts.append(part if term["weight"] == 1 else Sum([part], term["weight"]))
+        plain = term["weight"] == 1 and not term["checkpoint"]
+        parts.append(part if plain else Sum([part], term["weight"], term["checkpoint"]))
     return parts[0] if len(parts) == 1 else Sum(parts)
 
 

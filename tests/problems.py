@@ -64,7 +64,7 @@ def explainers(p, **options):
 
     return {
         "target": lambda: cg.TargetDerivative(*args, temperature="auto", **options),
-        **{name: target(name) for name in ("exact", "ekfac", "low_rank")},
+        **{name: target(name) for name in ("exact", "ekfac", "low_rank", "blend")},
         "surrogate": lambda: cg.SurrogateDerivative(*args, **options),
         "surrogate ntk": lambda: cg.SurrogateDerivative(*args, kernel="ntk", **options),
         "tracking": lambda: cg.TrackingRepresenter(*args, p.tracker, kernel="influence", **options),
@@ -72,6 +72,8 @@ def explainers(p, **options):
             *args, p.checkpoints, **options
         ),
         "descent": lambda: cg.TrackingRepresenter.from_surrogate(*args, steps=10, **options),
+        "recommended": lambda: cg.recommended(*args, **options),
+        "recommended tracker": lambda: cg.recommended(*args, p.tracker, **options),
         "tracin": lambda: tracin(cg.TracInCP),
         "tracin fast": lambda: tracin(cg.TracInCPFast, "2"),
     }

@@ -3,6 +3,7 @@
 from .._context import Context
 from ..gradients.jacobian import Jacobian
 from .base import Curvature
+from .blend import Blend
 from .conjugate_gradients import ConjugateGradients
 from .ekfac import EKFAC
 from .exact import Exact
@@ -13,13 +14,17 @@ CURVATURES: dict[str, type[Curvature]] = {
     "cg": ConjugateGradients,
     "ekfac": EKFAC,
     "low_rank": LowRank,
+    "blend": Blend,
 }
 
 
-def choose(context: Context, jacobian: Jacobian) -> str:
-    """The exact matrix where it takes seconds, else the approximation that suits the data's size."""
-    examples, outputs = len(context.train), context.outputs[0].numel()
-    cheap = jacobian.size <= 4096 and examples * outputs * jacobian.size**2 <= 2e11
-    if cheap and Exact.bytes(context, jacobian) <= context.budget.queries:
-        return "exact"
-    return "low_rank" if examples <= 10_000 else "ekfac"
+def choose(context: Context, jacobian: Jacobian, damping: float | None) -> str:
+    """The exact matrix where it takes seconds, else the blend.
+
+    A given damping suggests a convex model, for which exactness is worth a minute.
+    """
+    work = len(context.train) * context.outputs[0].numel() * jacobian.size**2
+    small = jacobian.size <= 8192 and work <= (2e11 if damping is None else 4e12)
+    return (
+        "exact" if small and Exact.bytes(context, jacobian) <= context.budget.queries else "blend"
+    )

@@ -22,9 +22,12 @@ class Curvature(ABC):
 
     state: State
 
-    def __init__(self, context: Context, jacobian: Jacobian, temperature: float) -> None:
+    def __init__(
+        self, context: Context, jacobian: Jacobian, temperature: float, examples: int | None = None
+    ) -> None:
         self.context, self.jacobian, self.temperature = context, jacobian, temperature
         self.train = context.train
+        self.sample = self.train.spread(examples or len(self.train))
 
     @abstractmethod
     def fit(self, damping: float | None) -> State:
@@ -45,6 +48,10 @@ class Curvature(ABC):
         """The memory that `solve` takes for each row."""
         return 2 * self.jacobian.size * self.jacobian.like.element_size()
 
+    def batches(self, task: str) -> Iterator[Batch]:
+        """This shard's part of `sample`, the examples from which a mean is estimated."""
+        return self.train.batches(self.sample[torch.isin(self.sample, self.train.shard)], task)
+
     def roots(self, batch: Batch, outputs: Tensor, sampled: bool = False) -> Tensor:
         """Vectors (count, examples, outputs) whose outer products sum to `W_i`.
 
@@ -63,6 +70,15 @@ class Curvature(ABC):
         """Each of `roots` times the Jacobian. Use them up before the next pass."""
         with self.jacobian.trace(batch) as trace:
             yield from map(trace.features, self.roots(batch, trace.outputs, sampled))
+
+    def margin_rows(self, batch: Batch) -> list[Features]:
+        """For a softmax one row an example, `Loss.margin_root` times the Jacobian; else `rows`."""
+        loss, outputs = self.context.loss, self.context.outputs
+        if loss.link != "softmax" or outputs.ndim > 2:
+            return list(self.rows(batch, sampled=outputs.ndim > 2 or outputs[0].numel() > 16))
+        with self.jacobian.trace(batch) as trace:
+            root = loss.margin_root(trace.outputs, batch.require_labels(), self.temperature)
+            return [trace.features(root)]
 
     def scaled_damping(self, damping: float | None, trace: Tensor) -> Tensor:
         """`damping`, or for None `3 · trace(H) / n`, given the rows' summed squared norms."""

@@ -17,7 +17,8 @@ from ..gradients.factors import Dense, Factor, Lookup, Outer
 from ..gradients.features import Features
 from .base import Curvature, State
 
-_WIDEST = 8192  # a wider side of a block, such as a vocabulary, keeps its own axes as its basis
+EXACT_WORK = 1e8  # examples × outputs × parameters, up to which no row is sampled
+WIDEST = 8192  # a wider side of a block, such as a vocabulary, keeps its own axes as its basis
 
 
 class EKFAC(Curvature):
@@ -28,7 +29,9 @@ class EKFAC(Curvature):
     default damping is `relative` times the block's mean of `Λ`.
     """
 
-    relative = 0.1
+    def __init__(self, *arguments: Any, relative: float = 0.1) -> None:
+        super().__init__(*arguments)
+        self.relative = relative
 
     def fit(self, damping: float | None) -> State:
         size = self.jacobian.size
@@ -42,7 +45,7 @@ class EKFAC(Curvature):
         for name, factor, bias, weight, _ in self._pass("Eigenvalues"):
             for start, part in self._rotated(name, factor, bias):
                 _add_squares(sums[name], part, weight[start : start + len(part)] ** 2)
-        means = {name: self.train.total(total) / len(self.train) for name, total in sums.items()}
+        means = {name: self.train.total(total) / len(self.sample) for name, total in sums.items()}
         if damping is None:  # a block that no row touches is damped like the model as a whole
             overall = self.checked(sum(m.sum() for m in means.values())) / size  # type: ignore[arg-type]
         for name, mean in means.items():
@@ -110,7 +113,7 @@ class EKFAC(Curvature):
         return height, width + (self._blocks[name] is not None)
 
     def _bytes(self) -> int:
-        sides = [side for name in self._blocks for side in self._shape(name) if side <= _WIDEST]
+        sides = [side for name in self._blocks for side in self._shape(name) if side <= WIDEST]
         return 8 * sum(side**2 for side in sides) + 12 * self.jacobian.size
 
     def _joined(self, features: Features) -> Iterator[tuple[str, Factor, Factor | None]]:
@@ -120,9 +123,9 @@ class EKFAC(Curvature):
 
     def _pass(self, task: str) -> Iterator[tuple[str, Factor, Factor | None, Tensor, Tensor]]:
         # One random row an example serves, unless all of them cost next to nothing.
-        work = len(self.train) * self.context.outputs[0].numel() * self.jacobian.size
-        for batch in self.train.batches(task=task):
-            for rows in self.rows(batch, sampled=work > 1e8):
+        work = len(self.sample) * self.context.outputs[0].numel() * self.jacobian.size
+        for batch in self.batches(task):
+            for rows in self.rows(batch, sampled=work > EXACT_WORK):
                 weight = rows.scale * (rows.scale > 1e-9 * rows.scale.max())  # no denormal squares
                 for block in self._joined(rows):
                     yield *block, weight.to(self.jacobian.like), batch.indices
@@ -131,7 +134,7 @@ class EKFAC(Curvature):
         sums: dict[str, Any] = defaultdict(int)
         for name, factor, bias, weight, indices in self._pass("Covariances"):
             for side, vectors in self._vectors(name, factor, bias, weight[:, None, None], indices):
-                if 1 < vectors.shape[2] <= _WIDEST:
+                if 1 < vectors.shape[2] <= WIDEST:
                     columns = vectors.permute(2, 0, 1).flatten(1).contiguous()
                     sums[f"{name}:{side}"] += wide(product(columns, columns))
         keys = sorted(sums)
@@ -149,7 +152,7 @@ class EKFAC(Curvature):
             yield "left", factor.left * weight
             # Many positions give a good basis from few examples: 256, and 32 vectors a dimension.
             needed = max(256, 32 * factor.shape[1] // factor.positions)
-            chosen = (indices * 2654435761 >> 8) % max(1, len(self.train) // needed) == 0
+            chosen = (indices * 2654435761 >> 8) % max(1, len(self.sample) // needed) == 0
             factor = factor if chosen.all() else factor[chosen]
             for part in factor.parts(factor.positions * factor.shape[1]) if len(factor) else ():
                 yield "right", self._inputs(name, part)

@@ -52,7 +52,8 @@ class Explainer(DataInfluence):
     """
 
     _layer: Layer | None = None  # a submodule whose output is explained in place of the model's
-    _local = False  # whether `s` and `α` come from the outputs at each term's own weights
+    _local = False  # whether `α` comes from the outputs at each term's own weights
+    _local_queries = False  # and `s` in `influence`
     _saved: tuple[str, ...] = ()  # the subclass's attributes that `save` keeps and `repr` shows
 
     def __init__(
@@ -109,7 +110,9 @@ class Explainer(DataInfluence):
         _ranking.check_k(k)
         with self._session(show_progress):
             queries = Queries(self._context, inputs, labelled=True)
-            return self._score(queries, self._test_descent, self._local, k, proponents, aggregate)
+            return self._score(
+                queries, self._test_descent, self._local_queries, k, proponents, aggregate
+            )
 
     def attribute(
         self,
@@ -229,7 +232,9 @@ class Explainer(DataInfluence):
 
     def _self_influence(self, batch: Batch) -> Tensor:
         """`sᵀ K s / n` for a labelled batch."""
-        return self._scorer.quadratic(batch, self._test_descent, self._local) / len(self._train)
+        return self._scorer.quadratic(batch, self._test_descent, self._local_queries) / len(
+            self._train
+        )
 
     # Fitting.
 

@@ -22,7 +22,7 @@ from .base import Explainer
 class _TracIn(Explainer):
     """`Σ_c η_c ∇L(x) · ∇L(x_i)` over checkpoints `c`: a sum of target-derivative explainers."""
 
-    _local = True
+    _local = _local_queries = True
     _literal = False  # see `Loss`
     test_loss_fn: LossFunction | None = None
 

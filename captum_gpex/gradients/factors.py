@@ -57,6 +57,10 @@ class Factor:
         """The numbers that one example takes in that form."""
         return math.prod(self.shape)
 
+    def product_cost(self) -> int:
+        """The multiplications in the product of two examples."""
+        return math.prod(self.shape)
+
     def inner(self, query: Factor) -> Tensor:
         """Frobenius products with the rows of `query.as_query()`, (queries, examples)."""
         query = query if isinstance(query, Dense) else Dense(query.dense())
@@ -153,6 +157,9 @@ class Outer(Factor):
     def query_elements(self) -> int:
         paired = self._pairs_pay(self.positions)
         return self.positions * sum(self.shape) if paired else super().query_elements()
+
+    def product_cost(self) -> int:
+        return min(self.positions**2 * sum(self.shape), math.prod(self.shape))
 
     def inner(self, query: Factor) -> Tensor:
         if isinstance(query, Outer) and self._pairs_pay(query.positions, margin=4):
@@ -301,6 +308,9 @@ class Lookup(Factor):
 
     def query_elements(self) -> int:
         return 2 * min(self.shape[0], 64 * self.index.shape[1]) * self.shape[1]  # see `used`
+
+    def product_cost(self) -> int:
+        return self.index.shape[1] * self.shape[1]
 
     @cached_property
     def used(self) -> tuple[Tensor, Dense]:

@@ -157,6 +157,12 @@ class Graph:
 
         return [name for name, home in homes.items() if not followed(home)]
 
+    def execution_order(self) -> list[str]:
+        """The parameters that were used, by the time of their last use."""
+        return sorted(
+            self.leaves, key=lambda n: self.nodes[self._home(self.leaves[n])]._sequence_nr()
+        )
+
     def _home(self, place: int) -> int:
         """The last operation to use a parameter."""
         while self.consumers[place]:

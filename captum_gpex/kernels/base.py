@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .._batch import Batch
 from .._checkpoints import Checkpoints, LoadFunction, list_checkpoints, read_checkpoint
 from .._context import Context, positive
+from .._network import Weights
 from .._tensors import at_least_single, rows
 from ..errors import InputError
 from ..gradients.features import Features, Shapes, normalised
@@ -168,12 +169,15 @@ class _Compound(Kernel):
 
 
 class Sum(_Compound):
-    """Kernels added and scaled."""
+    """Kernels added and scaled, and taken with some of the model's tensors at other `values`."""
 
-    def __init__(self, parts: list[Kernel], weight: float = 1.0) -> None:
-        self.parts, self.weight = parts, weight
+    def __init__(
+        self, parts: list[Kernel], weight: float = 1.0, values: Weights | None = None
+    ) -> None:
+        self.parts, self.weight, self.values = parts, weight, values
 
     def bind(self, context: Context) -> list[Kernel]:
+        context = context.at(self.values) if self.values else context
         terms = [term for part in self.parts for term in part.bind(context)]
         for term in terms:
             term.weight *= self.weight
@@ -196,7 +200,7 @@ class AtCheckpoints(_Compound):
         terms = []
         for checkpoint in self.checkpoints:
             weights, rate = read_checkpoint(context.network.given, checkpoint, self.load)
-            terms += Sum([self.kernel], rate if self.load else 1.0).bind(context.at(weights))
+            terms += Sum([self.kernel], rate if self.load else 1.0, weights).bind(context)
         return terms
 
     def __repr__(self) -> str:

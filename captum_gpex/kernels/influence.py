@@ -24,7 +24,8 @@ class Influence(NTK):
     Args:
         curvature: How `H` is inverted. "exact" suits a few thousand parameters; "cg" is exact to a
             tolerance at any size, but slow; "ekfac" and "low_rank" are approximations whose cost
-            is linear in the training set. "auto" chooses by the sizes of model and data.
+            is linear in the training set, and "blend" is their mean. "auto" is "exact" for small
+            models and "blend" for the rest.
         damping: Absolute: on a convex model, the weight decay. None scales it to the curvature.
         temperature: Divides the logits in `H`, which keeps a confident model's curvature from
             resting on a few examples. "auto" is the least at which the mean top probability on the
@@ -54,7 +55,7 @@ class Influence(NTK):
     def fit(self) -> State:
         self.context.limit_batch(self.example_bytes())
         if self.curvature == "auto":
-            self.curvature = choose(self.context, self.jacobian)
+            self.curvature = choose(self.context, self.jacobian, self.damping)
         temperature = self.context.temperature(self.temperature)
         self.solver = CURVATURES[self.curvature](self.context, self.jacobian, temperature)
         return {

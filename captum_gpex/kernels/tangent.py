@@ -45,7 +45,7 @@ class NTK(JacobianKernel):
     """The tangent kernel `K(x, z) = J(x) J(z)ᵀ`, with `J` the Jacobian by the parameters.
 
     Args:
-        layers: Names of submodules, or the modules. By default every trainable parameter counts,
+        layers: Submodules, or names of submodules or parameters. By default every trainable parameter counts,
             or every parameter if none is trainable.
         checkpoints: State dicts, files or a folder. The kernel is then the sum of the kernels at
             those weights, in place of the one at the model's own.
@@ -74,7 +74,9 @@ class NTK(JacobianKernel):
         return [bound]
 
     def settings(self) -> dict[str, Any]:
-        layers = self.layers and [self.context.network.name(layer) for layer in self.layers]
+        layers = self.layers and [
+            x if isinstance(x, str) else self.context.network.name(x) for x in self.layers
+        ]
         return {"layers": layers} | ({"frozen": True} if self.frozen else {})
 
     def _arguments(self) -> list[str]:

@@ -1,0 +1,83 @@
+"""The mean of two approximate inverses, whose errors differ."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..gradients.features import Features
+from .base import Curvature, State
+from .ekfac import EKFAC
+from .low_rank import LowRank
+
+_EXAMPLES = 10_000  # that estimate the curvature, so that fitting does not grow with the data
+_LOW_RANK_WORK = 150_000  # the most numbers in the product of two rows
+
+
+class Blend(Curvature):
+    """EK-FAC, which sees every direction coarsely, and low rank, which sees the main ones exactly.
+
+    With default damping, EK-FAC is scaled to the spread of the low-rank products between training
+    rows. The low-rank part is left out where products of rows are too costly.
+    """
+
+    def fit(self, damping: float | None) -> State:
+        rows = self.margin_rows(self.context.probe)[0]
+        work = sum(factor.product_cost() for factor in rows.factors.values())
+        names = ["ekfac", "low_rank"] if work <= _LOW_RANK_WORK else ["ekfac"]
+        state = {
+            f"{n}/{key}": value for n in names for key, value in self._all[n].fit(damping).items()
+        }
+        state["shares"] = torch.full((len(names),), 1 / len(names), dtype=torch.float64)
+        self.restore(state)
+        if damping is None and len(names) > 1:
+            ekfac, low_rank = self._spreads()
+            state["shares"][0] *= low_rank / ekfac if ekfac > 0 and low_rank > 0 else 1
+        return state
+
+    def restore(self, state: State) -> None:
+        self.state, self.parts = state, list(self._all.values())[: len(state["shares"])]
+        for name, part in zip(self._all, self.parts):
+            own = {key: value for key, value in state.items() if key.startswith(f"{name}/")}
+            part.restore({key.partition("/")[2]: value for key, value in own.items()})
+
+    def solve(self, features: Features) -> Features:
+        total = None
+        for part, share in zip(self.parts, self.state["shares"].tolist()):
+            total = (part.solve(features) * share).plus(total)
+        return total  # type: ignore[return-value]
+
+    def quadratic(self, features: Features) -> Tensor:
+        shares = zip(self.parts, self.state["shares"].tolist())
+        return sum(share * part.quadratic(features) for part, share in shares)  # type: ignore[return-value]
+
+    def query_bytes(self, features: Features) -> int:
+        return sum(part.query_bytes(features) for part in self.parts)
+
+    @cached_property
+    def _all(self) -> dict[str, Curvature]:
+        arguments = self.context, self.jacobian, self.temperature, _EXAMPLES
+        return {
+            "ekfac": EKFAC(*arguments, relative=0.5),
+            "low_rank": LowRank(*arguments, rows=1000),
+        }
+
+    def _spreads(self) -> list[float]:
+        """For each part, the root mean square of `g · H⁻¹ g′` between different training rows."""
+        indices = self.train.spread(544)
+        asked = torch.zeros(len(indices), dtype=torch.bool)
+        asked[:: max(2, len(indices) // 32)] = True
+        if asked.all():
+            return [1.0, 1.0]
+        queries, others = (
+            [
+                self.margin_rows(batch)[0].compact()
+                for batch in self.train.batches(chosen, "Scaling")
+            ]
+            for chosen in (indices[asked], indices[~asked])
+        )
+        block = Features.concatenate(queries)
+        solved = (part.solve(block) for part in self.parts)
+        return [
+            float(torch.cat([each.inner(rows) for rows in others], 1).norm()) for each in solved
+        ]

@@ -1,0 +1,128 @@
+"""The feature cache, the index on disk, and several ranks."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from architectures import build
+from oracle import assert_close
+from problems import NAMES, explainers, trained
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import captum_gpex as cg
+from captum_gpex.errors import InputError
+
+
+def count_examples(model):
+    sizes = []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    return sizes
+
+
+def test_features_are_kept_as_far_as_the_budget_goes():
+    p = trained(n=3000, epochs=3)
+    sizes, passed, results = count_examples(p.model), [], []
+    for budget in (None, 400_000, 20_000):
+        explainer = cg.TargetDerivative(p.model, p.train, memory_budget=budget).fit()
+        sizes.clear()
+        results.append(explainer.influence(tuple(t[:1] for t in p.test), k=5))
+        passed.append(sum(sizes))
+    assert passed[0] == 1 < passed[1] < passed[2] <= 3001 and max(sizes) < 64
+    for result in results[1:]:
+        assert torch.equal(result.indices, results[0].indices)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "large table", "attention"])
+def test_index_at_full_rank_is_exact(name, tmp_path):
+    model, make = build(name)
+    data = *make(20), torch.arange(20) % 3
+    explainer = cg.TargetDerivative(
+        model, TensorDataset(*data), kernel=cg.kernels.Influence("ekfac")
+    )
+    expected = explainer.influence(data)
+    assert_close(explainer.use_index(tmp_path / "index", rank=300).influence(data), expected)
+
+
+@pytest.mark.parametrize("name", ["wide conv", "large table"])
+def test_index_is_unbiased(name, tmp_path):
+    model, make = build(name)
+    data = *make(8), torch.arange(8) % 3
+    made = [cg.TargetDerivative(model, TensorDataset(*data), seed=seed) for seed in range(25)]
+    exact = made[0].influence(data)
+    estimates = torch.stack(
+        [each.use_index(tmp_path / "index", 6).influence(data) for each in made]
+    )
+    assert (estimates.mean(0) - exact).norm() < 0.4 * (estimates - exact).flatten(1).norm(
+        dim=1
+    ).mean()
+
+
+def test_index_is_reused_only_for_the_same_fit(tmp_path):
+    p, path = trained(n=500, epochs=3), tmp_path / "index"
+    first = cg.TargetDerivative(p.model, p.train).use_index(path, 3).influence(p.test)
+    sizes = count_examples(p.model)
+    assert torch.equal(
+        cg.TargetDerivative(p.model, p.train).use_index(path, 3).influence(p.test), first
+    )
+    assert sum(sizes) < 100
+    other = cg.TargetDerivative(p.model, p.train, temperature=3).use_index(path, 3)
+    assert not torch.equal(other.influence(p.test), first)
+    path.write_text("notes")
+    with pytest.raises(InputError, match="no index"):
+        other.use_index(path)
+
+
+def on_rank(rank, folder):
+    """Run by each of two processes, on a training set of odd size."""
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    p = trained(n=25)
+    results = {name: calls(make(), p) for name, make in explainers(p, distributed=True).items()}
+    results["cg"] = cg.TargetDerivative(
+        p.model, p.train, kernel=cg.kernels.Influence("cg"), distributed=True
+    ).influence(p.test)
+    results["tracker"] = tracked(
+        nn.parallel.DistributedDataParallel(p.model), p, slice(rank, 24, 2)
+    )
+    torch.save(results, f"{folder}/{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+def calls(explainer, p):
+    found = explainer.influence(p.test), explainer.self_influence()
+    return [*found, *explainer.influence(p.test, k=15), *explainer.neighbors(p.test[0], 3)]
+
+
+def tracked(model, p, rows):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    tracker, (x, y) = cg.Tracker(model, optimizer, p.train), p.train[rows]
+    for _ in range(2):
+        optimizer.zero_grad()
+        tracker.record(torch.arange(25)[rows], outputs := model(x), y)
+        p.loss(outputs, y).backward()
+        optimizer.step()
+    tracker.merge()
+    return tracker.importance
+
+
+def test_two_ranks_give_the_scores_of_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    code = f"import sys, test_scale; test_scale.on_rank(int(sys.argv[1]), {str(tmp_path)!r})"
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", code, rank], cwd=Path(__file__).parent)
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(400) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for results in (torch.load(tmp_path / f"{rank}.pt") for rank in "01"):
+        p = trained(n=25)
+        for name in NAMES:
+            for found, expected in zip(results[name], calls(explainers(p)[name](), p)):
+                assert_close(found, expected, 1e-3)
+        assert_close(results["cg"], explainers(p)["exact"]().influence(p.test), 1e-3)
+        assert_close(results["tracker"], tracked(p.model, p, slice(24)))

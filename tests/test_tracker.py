@@ -1,0 +1,202 @@
+"""The tracker against sums kept by hand, in the loops that users write."""
+
+import copy
+import io
+
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import assert_close
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import captum_gpex as cg
+from captum_gpex.errors import InputError
+
+N = 22
+
+
+class Noisy(TensorDataset):
+    """Augments its inputs, and gives the index so that a test can keep its own sums."""
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.1 * torch.randn(4), index, y
+
+
+def start():
+    torch.manual_seed(0)
+    x = torch.randn(N, 4)
+    return nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.2), nn.Linear(6, 3)), (x, x[:, :3].argmax(1))
+
+
+def train(tracked=True, optimizer=torch.optim.SGD, every=1, scaler=None, **loading):
+    model, data = start()
+    loader = DataLoader(Noisy(*data), 5, shuffle=True, **loading)
+    optimizer = optimizer(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+    tracker = cg.Tracker(model, optimizer, loader, scaler=scaler) if tracked else None
+    scaling = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    sums, losses, pending, calls = torch.zeros(N, 3), torch.zeros(N), torch.zeros(N, 3), 0
+    for _ in range(4):
+        for x, index, y in tracker or loader:
+            with torch.autocast("cpu", torch.float16, enabled=scaler is not None):
+                outputs = model(x)
+                loss = F.cross_entropy(outputs, y) / every
+            model(data[0])  # a validation pass, even with gradients on
+            scaling.scale(loss).backward()
+            residual = F.one_hot(y, 3) - outputs.detach().float().softmax(1)
+            pending[index] += residual / len(x) / every
+            losses[index] += F.cross_entropy(outputs.detach().float(), y, reduction="none") / 4
+            if (calls := calls + 1) % every == 0:
+                if all(p.grad.isfinite().all() for p in model.parameters()):
+                    sums += optimizer.param_groups[0]["lr"] * pending
+                scaling.step(optimizer)
+                scaling.update()
+                optimizer.zero_grad()
+                pending.zero_()
+        scheduler.step()
+    return model, tracker, sums, losses
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"optimizer": torch.optim.Adam, "every": 2},
+        {
+            "optimizer": lambda parameters, rate: torch.optim.SGD(parameters, rate, 0.9),
+            "num_workers": 2,
+        },
+        {"num_workers": 1, "persistent_workers": True},
+    ],
+)
+def test_record_is_right_and_training_is_unchanged(options):
+    model, tracker, sums, losses = train(**options)
+    state = torch.get_rng_state()
+    assert_close(tracker.importance, sums)
+    assert_close(tracker.mean_loss, losses)
+    assert all(map(torch.equal, model.parameters(), train(False, **options)[0].parameters()))
+    assert torch.equal(state, torch.get_rng_state()) and not model._forward_hooks
+    clean = TensorDataset(*start()[1])
+    assert cg.TrackingRepresenter(model, clean, tracker).self_influence().shape == (N,)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call")
+@pytest.mark.parametrize("fused", [False, True])
+def test_mixed_precision_with_skipped_steps(fused):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**21, growth_interval=3)
+    _, tracker, sums, _ = train(
+        optimizer=lambda *a: torch.optim.SGD(*a, fused=fused), scaler=scaler
+    )
+    assert scaler.get_scale() < 2.0**21
+    assert_close(tracker.importance, sums, 5e-3)
+
+
+def run(tracker, model, optimizer, epochs):
+    for _ in range(epochs):
+        for x, y in tracker:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+
+def test_linear_model_is_its_own_representer_sum():
+    _, (x, y) = start()
+    model = nn.Linear(4, 3)
+    initial, optimizer = model(x).detach(), torch.optim.SGD(model.parameters(), 0.2)
+    tracker = cg.Tracker(model, optimizer, DataLoader(TensorDataset(x, y), 7, shuffle=True))
+    run(tracker, model, optimizer, 5)
+    scores = cg.TrackingRepresenter(model, TensorDataset(x, y), tracker).attribute(x, 1)
+    assert_close(scores.sum(1), (model(x).detach() - initial)[:, 1])
+
+
+def test_resume_and_bounded_snapshots():
+    trackers = []
+    for epochs in ([20], [7, 13]):
+        model, data = start()
+        optimizer, file = torch.optim.SGD(model.parameters(), 0.1), None
+        for count in epochs:
+            tracker = cg.Tracker(
+                model, optimizer, DataLoader(TensorDataset(*data), 5, True), max_snapshots=4
+            )
+            if file:
+                tracker.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+            run(tracker, model, optimizer, count)
+            torch.save(tracker.state_dict(), file := io.BytesIO())
+        trackers.append(tracker)
+    assert_close(trackers[1].importance, trackers[0].importance, 1e-12)
+    assert list(trackers[1].snapshots) == list(trackers[0].snapshots) == [0, 36, 51, 73]
+    assert torch.equal(trackers[0].snapshots[0]["0.weight"], start()[0][0].weight)
+
+
+def test_copies_made_in_the_loop_leave_the_tracker_behind():
+    model, data = start()
+    tracker = cg.Tracker(
+        model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(TensorDataset(*data), 5)
+    )
+    for x, _ in tracker:
+        torch.save(model, io.BytesIO())
+        copy.deepcopy(model)(x).sum().backward()
+    assert not tracker._pending
+
+
+def test_reading_ahead_is_refused():
+    model, data = start()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    tracker = cg.Tracker(model, optimizer, DataLoader(TensorDataset(*data), 2, shuffle=True))
+    batches = iter(tracker)
+    batch = next(batches)
+    for upcoming in batches:
+        run([batch], model, optimizer, 1)
+        batch = upcoming
+    with pytest.raises(InputError, match="ahead"):
+        cg.TrackingRepresenter(model, TensorDataset(*data), tracker).fit()
+
+
+def test_split_batches_are_refused():
+    model, data = start()
+    tracker = cg.Tracker(model, None, DataLoader(TensorDataset(*data), 6))
+    with pytest.raises(InputError, match="record"):
+        for x, y in tracker:
+            F.cross_entropy(model(x[:3]), y[:3]).backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning(tmp_path):
+    model, data = start()
+    sums = torch.zeros(N, 3)
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = model
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), 0.05)
+            self.tracker = cg.Tracker(self.net, optimizer, loader)
+            return optimizer
+
+        def training_step(self, batch, _):
+            x, index, y = batch
+            outputs = self.net(x)
+            self.tracker.record(index, outputs)
+            sums[index] += 0.05 * (F.one_hot(y, 3) - outputs.detach().softmax(1)) / len(x) / 2
+            return F.cross_entropy(outputs, y)
+
+        def validation_step(self, batch, _):
+            self.tracker.record(batch[1], self.net(batch[0]))
+
+    loader, module = DataLoader(Noisy(*data), 5, shuffle=True), Module()
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, save_top_k=-1)
+    quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    lightning.Trainer(max_epochs=3, accumulate_grad_batches=2, callbacks=saver, **quiet).fit(
+        module, loader, loader
+    )
+    assert_close(module.tracker.importance, sums)
+    clean, last = TensorDataset(*data), sorted(tmp_path.iterdir())[-1]
+    cg.TrackingRepresenter(model, clean, module.tracker).fit()
+    found = cg.TrackingRepresenter.from_checkpoints(model, clean, last).influence(data)
+    assert_close(found, cg.TargetDerivative(model, clean).influence(data))
+    assert len(cg.TracInCP(model, clean, tmp_path).fit().checkpoints) == 3
