@@ -77,11 +77,13 @@ def lds(options):
 def curves(options, name, rows, queries, seeds):
     """The paper's protocol: each seed's model is explained, and is that seed's baseline."""
     bench, rows = Bench(name, TASKS[name], options), chosen(rows, options.rows)
-    results = {row: [bench.scores(row, seed, queries) for seed in range(seeds)] for row in rows}
-    values = {row: torch.stack([pair[0] for pair in by_seed]) for row, by_seed in results.items()}
-    report = bench.evaluate(metrics.deletion_curves, values, queries, seeds=range(seeds))
+    seeds = range(EXPLAINED_SEED, EXPLAINED_SEED + seeds)
+    scored = LDS_QUERIES if name in LDS_SEEDS else queries  # the LDS has made these already
+    results = {row: [bench.scores(row, seed, scored) for seed in seeds] for row in rows}
+    values = {row: torch.stack([pair[0][:queries] for pair in results[row]]) for row in rows}
+    report = bench.evaluate(metrics.deletion_curves, values, queries, seeds=seeds)
     report.to_csv(options.cache / f"{name}.csv")
-    return report, {row: sum(pair[1] for pair in results[row]) / seeds for row in rows}
+    return report, {row: sum(pair[1] for pair in results[row]) / len(seeds) for row in rows}
 
 
 def draw(options, report, rows, title, file):

@@ -46,7 +46,7 @@ def load_checkpoint(model, state):
     return 1.0  # the learning rate, which is constant in every task
 
 
-def captum_tracin(trained, first=0):
+def captum_tracin(trained):
     """In the fast sample-wise mode, unless that would skip layers."""
     model = copy.deepcopy(trained.model)
     layers = [m for m in model.modules() if list(m.parameters(recurse=False))]
@@ -55,7 +55,7 @@ def captum_tracin(trained, first=0):
     return TracInCP(
         model,
         trained.train_set,
-        trained.checkpoints[first:],
+        trained.checkpoints,
         checkpoints_load_func=load_checkpoint,
         loss_fn=loss(reduction="sum" if fast else "none"),
         batch_size=128 if fast else 4,
@@ -138,7 +138,7 @@ def kronfluence_ekfac(trained):
                 per_device_train_batch_size=64,
                 score_args=arguments,
             )
-            return analyzer.load_pairwise_scores("pairs")["all_modules"]
+            return -analyzer.load_pairwise_scores("pairs")["all_modules"]  # the effect of removal
 
     def self_influence():
         with fitted() as analyzer:
@@ -150,8 +150,9 @@ def kronfluence_ekfac(trained):
     return Peer(scores, self_influence)
 
 
-def dattri_trak(trained, damping=0.1):
-    """TRAK on the final model. `damping` is relative to the mean eigenvalue; dattri's is 0."""
+def dattri_trak(trained, damping=5.0):
+    """TRAK on the final model. `damping` is relative to the mean eigenvalue. dattri has
+    none by default; 5 was the best of five values from 0.01 to 30 on the small CNN."""
     from dattri.algorithm.trak import TRAKAttributor
     from dattri.task import AttributionTask
 
@@ -190,9 +191,10 @@ def dattri_trak(trained, damping=0.1):
     return Peer(scores, self_influence)
 
 
-def dattri_representers(trained, l2=0.003):
+def dattri_representers(trained, l2=0.03):
     """Representer points, for classifiers. They score one logit, so this takes the margin's
-    combination of the scores for every class."""
+    combination of the scores for every class. dattri's own `l2` of 0.003 scores no better on the
+    small CNN, and takes 100 times as long."""
     from dattri.algorithm.rps import RPSAttributor
     from dattri.task import AttributionTask
 

@@ -135,8 +135,8 @@ TASKS = {
     "cifar2_paper": Task(cifar2, 10_000, partial(paper_cnn, 3), sgd(0.2, 0), 60),
     "toxicity_paper": Task(partial(texts, "toxicity"), 12_000, TextCNN, adam(1e-3), 10),
     "agnews_paper": Task(partial(texts, "agnews2"), 12_000, TextCNN, adam(1e-3), 10),
-    "mnist2_small": Task(mnist2, 500, partial(paper_cnn, 1, 8), sgd(0.03), 12),
-    "cifar2_small": Task(cifar2, 500, partial(paper_cnn, 3, 8), sgd(0.03), 15),
-    "toxicity_small": Task(partial(short_texts, "toxicity"), 800, small_text_cnn, adam(5e-3), 6),
-    "agnews_small": Task(partial(short_texts, "agnews2"), 800, small_text_cnn, adam(5e-3), 6),
+    "mnist2_small": Task(mnist2, 384, partial(paper_cnn, 1, 8), sgd(0.03), 12),
+    "cifar2_small": Task(cifar2, 384, partial(paper_cnn, 3, 8), sgd(0.03), 15),
+    "toxicity_small": Task(partial(short_texts, "toxicity"), 640, small_text_cnn, adam(5e-3), 6),
+    "agnews_small": Task(partial(short_texts, "agnews2"), 640, small_text_cnn, adam(5e-3), 6),
 }

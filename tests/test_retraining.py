@@ -145,6 +145,7 @@ def test_recipe_equals_a_plain_loop(case, caplog):
     with caplog.at_level(logging.INFO, "captum_gpex"), torch.no_grad():
         models = list(recipe.train_many(data, SUBSETS, 5))
     assert ("one model at a time" not in caplog.text) == stacked, caplog.text
+    assert (recipe.largest_group(data) > 1) == stacked
     for model, rows in zip(models, SUBSETS, strict=True):
         expected = plain_loop(recipe, Subset(data, rows.tolist()), 5).state_dict()
         torch.testing.assert_close(model.state_dict(), expected, atol=1e-4, rtol=1e-4)
@@ -372,6 +373,7 @@ def test_changes_beyond_its_reach_do_not():
     [
         "import own_helpers\ndef train(): return own_helpers.step()",
         "from own_helpers import step as train",
+        "import own_helpers\ndef train(kind): return getattr(own_helpers, kind.upper())",
         "def train():\n from own_helpers import step\n return step()",
     ],
 )

@@ -41,13 +41,19 @@ def fingerprint(value: Any) -> str:
 
     Installed libraries count by their version and source file alone.
     """
-    return _Walk().digest(value).hex()[:32]
+    try:
+        return _Walk().digest(value).hex()[:32]
+    except Exception as error:  # whatever an object's own pickling raises
+        raise InputError(
+            f"Cannot tell whether the results in cache_dir are still valid: {error}. Keep such "
+            "objects out of the function's reach, or pass a `cache_key` that you change whenever "
+            "the training changes."
+        ) from error
 
 
 class _Walk:
     def __init__(self) -> None:
         self.seen: dict[int, tuple[Any, bytes]] = {}  # holds the value, so its id is not reused
-        self.entered: set[tuple[int, str]] = set()
 
     def digest(self, value: Any) -> bytes:
         if type(value) in _PLAIN:
@@ -107,26 +113,12 @@ class _Walk:
             return
         yield from (code, function.__defaults__, function.__kwdefaults__, vars(function))
         steps = list(_instructions(code))
-        names = sorted({step.argval for step in steps if isinstance(step.argval, str)})
         scope = function.__globals__
-        used = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-        reached = [*closure, *(scope[name] for name in names if name in used and name in scope)]
-        for value in [*reached, *_imports(steps, scope.get("__package__"))]:
-            yield from self.attributes(value, names)
-        yield [os.environ.get(name) for name in names if name.isidentifier()]
-
-    def attributes(self, value: Any, names: list[str]) -> Iterator[Any]:
-        """A value; or of a user's module, only what the code names, as the rest may be a log."""
-        if not isinstance(value, ModuleType) or _is_library(value):
-            yield value
-            return
-        members = vars(value)
-        for name in filter(members.__contains__, names):
-            if (id(value), name) not in self.entered:
-                self.entered.add((id(value), name))
-                yield from (name, *self.attributes(members[name], names))
-        if not members.keys() & names:  # it is handed on whole
-            yield value
+        names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        yield from (closure, [(name, scope[name]) for name in sorted(names) if name in scope])
+        yield from _imports(steps, scope.get("__package__"))
+        texts = [s.argval for s in steps if s.opname == "LOAD_CONST" and isinstance(s.argval, str)]
+        yield [os.environ.get(text) for text in texts if text.isidentifier()]
 
     def members(self, cls: type) -> Any:
         if _is_library(sys.modules.get(cls.__module__)):
@@ -135,15 +127,8 @@ class _Walk:
         return cls.__name__, cls.__bases__, special, _public(vars(cls))
 
     def state(self, value: Any) -> Any:
-        try:
-            reduce = copyreg.dispatch_table.get(type(value))
-            reduced = reduce(value) if reduce else value.__reduce_ex__(4)
-        except Exception as error:  # whatever the object's own pickling raises
-            raise InputError(
-                f"Cannot tell whether a {type(value).__name__} has changed since the results in "
-                f"cache_dir were made ({error}). Keep it out of the function's reach, or pass a "
-                "`cache_key` that you change whenever the training changes."
-            ) from error
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(reduced, str):  # a global, such as a cached function
             return reduced, type(value), getattr(value, "__wrapped__", None)
         return [list(part) if isinstance(part, Iterator) else part for part in reduced]

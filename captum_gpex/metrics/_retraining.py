@@ -170,7 +170,7 @@ class Retrainer:
         most = 1
         if type(self.train_fn).__call__ is Recipe.__call__:
             share = -(-len(runs) // joblib.effective_n_jobs(self.n_jobs))
-            most = min(self.train_fn.largest_group(), share)  # type: ignore[attr-defined]
+            most = min(self.train_fn.largest_group(self.dataset), share)  # type: ignore[attr-defined]
         alike = defaultdict(list)
         for run in runs:
             alike[run.seed, run.size()].append(run)

@@ -14,7 +14,9 @@ _generators = threading.RLock()  # a Dask worker runs jobs in threads, which sha
 @contextmanager
 def seeded_globally(seed: int) -> Iterator[None]:
     """Seeds PyTorch, NumPy and `random`, and puts their states back afterwards."""
-    with _generators, torch.random.fork_rng(range(torch.accelerator.device_count())):
+    kind = getattr(torch.accelerator.current_accelerator(), "type", "cpu")
+    devices = range(torch.accelerator.device_count())
+    with _generators, torch.random.fork_rng(devices, device_type=kind):
         python, numpy = random.getstate(), np.random.get_state()
         try:
             torch.manual_seed(seed)

@@ -24,7 +24,10 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     if not onednn or a[0].numel() * b.shape[1] < _ONEDNN_FROM:
         return a @ b.mT
     linear = torch.ops.mkldnn._linear_pointwise.default
-    return torch.stack([linear(left, right, None, "none", [], "") for left, right in zip(a, b)])
+    out = a.new_empty(*a.shape[:2], b.shape[1])
+    for left, right, result in zip(a, b, out):
+        result.copy_(linear(left, right, None, "none", [], ""))  # while it is still in the cache
+    return out
 
 
 class _Product(torch.autograd.Function):

@@ -4,6 +4,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice
 from typing import Any
@@ -101,23 +102,36 @@ class Recipe:
                 f"subsets has shape {tuple(subsets.shape)} and type {subsets.dtype}; expected one "
                 "row of integer positions for each model. Call once for each size of subset."
             )
-        for group in subsets.tensor_split(-(-len(subsets) // self.largest_group()) or 1):
-            stack = self._try_together(dataset, group, seed) if len(group) > 1 else None
+        table, most = self._plan(dataset)
+        for group in subsets.tensor_split(-(-len(subsets) // most) or 1):
+            stack = None
+            if table is not None and len(group) > 1:
+                with _or_one_at_a_time():
+                    stack = self._together(table, group, seed)
             for index, rows in enumerate(group):
                 if stack is None:
                     yield self(Subset(dataset, rows.tolist()), seed)
                 else:
                     yield stack.member(index).finished()  # type: ignore[operator]
 
-    def largest_group(self) -> int:
-        """`group_size`, or as many models as pay on this device."""
-        if self.group_size is not None:
-            return self.group_size
-        with training(0):
-            objective = self._start()[0]
-        weights = sum(p.numel() for p in objective.parameters() if p.requires_grad)
-        most, budget = (32, 2**22) if objective.network.device.type == "cpu" else (256, 2**28)
-        return max(1, min(most, budget // max(weights, 1)))
+    def largest_group(self, dataset: Dataset) -> int:
+        """How many models are trained at once on subsets of this data; 1 if stacking fails."""
+        return self._plan(dataset)[1]
+
+    def _plan(self, dataset: Dataset) -> tuple[Batch | None, int]:
+        """The data to stack on, and the group size. A stacked step must equal a plain one."""
+        order = torch.randperm(len(self._examples(dataset)), generator=seeded(0), device="cpu")
+        pair = torch.stack([order.roll(1), order])[:, : self.batch_size]
+        alone = self._alone(Subset(dataset, pair[1].tolist()), 0, steps=1)
+        weights = sum(p.numel() for p in alone.parameters() if p.requires_grad)
+        most, budget = (32, 2**22) if alone.network.device.type == "cpu" else (256, 2**28)
+        if (most := self.group_size or min(most, budget // weights)) > 1:
+            with _or_one_at_a_time():
+                table = self._table(dataset)
+                if not alone.matches(self._together(table, pair, 0, steps=1).member(1)):
+                    raise _Unstackable("a stacked step differs from a plain one")
+                return table, most
+        return None, 1
 
     def _start(self) -> tuple["_Objective", Optimizer]:
         model = copy.deepcopy(self.model_fn()).to(self.device).train()
@@ -169,18 +183,6 @@ class Recipe:
             list(islice(self._steps(optimizer, loss, group.shape[1], seed), steps))
         return stack
 
-    def _try_together(self, dataset: Dataset, group: Tensor, seed: int) -> Stack | None:
-        """The trained stack, if its first step is the step that a model takes alone."""
-        alone = self._alone(Subset(dataset, group[1].tolist()), seed, steps=1)
-        try:
-            table = self._table(dataset)
-            if not alone.matches(self._together(table, group[:2], seed, steps=1).member(1)):
-                raise _Unstackable("a stacked step differs from a plain one")
-            return self._together(table, group, seed)
-        except Exception as reason:  # a fault of the user's comes up again in the plain loop
-            _log.info("Training one model at a time: %s", reason)
-            return None
-
     def _table(self, dataset: Dataset) -> Batch:
         """The whole training set as one batch."""
         if self.collate_fn is not None:
@@ -198,6 +200,14 @@ class Recipe:
 
 class _Unstackable(Exception):
     """Why these runs must be made one at a time."""
+
+
+@contextmanager
+def _or_one_at_a_time() -> Iterator[None]:
+    try:
+        yield
+    except Exception as reason:  # a fault of the user's comes up again in the plain loop
+        _log.info("Training one model at a time: %s", reason)
 
 
 class _Objective(nn.Module):
