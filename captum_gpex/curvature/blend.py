@@ -1,10 +1,12 @@
-"""The mean of two approximate inverses, whose errors differ."""
+"""A weighted mean of two approximate inverses, whose errors differ."""
 
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from .._batch import Batch
+from .._spread import relative_scales
 from ..gradients.features import Features
 from .base import Curvature, State
 from .ekfac import EKFAC
@@ -28,11 +30,11 @@ class Blend(Curvature):
         state = {
             f"{n}/{key}": value for n in names for key, value in self._all[n].fit(damping).items()
         }
-        state["shares"] = torch.full((len(names),), 1 / len(names), dtype=torch.float64)
+        state["shares"] = torch.tensor([0.4, 0.6] if len(names) > 1 else [1.0], dtype=torch.float64)
         self.restore(state)
         if damping is None and len(names) > 1:
-            ekfac, low_rank = self._spreads()
-            state["shares"][0] *= low_rank / ekfac if ekfac > 0 and low_rank > 0 else 1
+            solvers = [part.solve for part in reversed(self.parts)]
+            state["shares"][0] *= relative_scales(self.train, self._twice, self._twice, solvers)[1]
         return state
 
     def restore(self, state: State) -> None:
@@ -62,22 +64,5 @@ class Blend(Curvature):
             "low_rank": LowRank(*arguments, rows=1000),
         }
 
-    def _spreads(self) -> list[float]:
-        """For each part, the root mean square of `g · H⁻¹ g′` between different training rows."""
-        indices = self.train.spread(544)
-        asked = torch.zeros(len(indices), dtype=torch.bool)
-        asked[:: max(2, len(indices) // 32)] = True
-        if asked.all():
-            return [1.0, 1.0]
-        queries, others = (
-            [
-                self.margin_rows(batch)[0].compact()
-                for batch in self.train.batches(chosen, "Scaling")
-            ]
-            for chosen in (indices[asked], indices[~asked])
-        )
-        block = Features.concatenate(queries)
-        solved = (part.solve(block) for part in self.parts)
-        return [
-            float(torch.cat([each.inner(rows) for rows in others], 1).norm()) for each in solved
-        ]
+    def _twice(self, batch: Batch) -> list[Features]:
+        return [self.margin_rows(batch)[0].compact()] * 2

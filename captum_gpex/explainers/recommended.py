@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -11,12 +13,14 @@ from .._batch import Batch
 from .._checkpoints import Checkpoints, list_checkpoints, read_checkpoint
 from .._context import Context
 from .._network import Weights
+from .._spread import relative_scales
+from .._tensors import rows, wide
 from ..curvature.ekfac import WIDEST
 from ..errors import InputError
 from ..gradients.features import normalised
 from ..gradients.jacobian import Jacobian
 from ..kernels import Influence, Kernel
-from ..kernels.base import Sum
+from ..kernels.base import State, Sum
 from ._history import History, spaced
 from .base import Explainer
 from .tracker import Tracker
@@ -54,10 +58,13 @@ def recommended(
 
 
 class Recommended(Explainer):
-    """`Σ_c s_cᵀ J_c(x) H_c⁻¹ J_c(x_i)ᵀ α_ci`, with `α_ci = −L′(f_c(x_i) / T_c, y_i) / n`.
+    """`Σ_c w_c s_cᵀ J_c(x) H_c⁻¹ J_c(x_i)ᵀ α_ci` over weights `c`, with `w_c` equalising spreads.
 
-    `self_influence` is `n Σ_c α_ciᵀ K_c α_ci`: the final loss gradient, which is near zero for a
-    memorised wrong label, does not enter it.
+    `α_ci` is the tempered residual `r_ci = −L′(f_c(x_i) / T_c, y_i)` over `n`. For a classifier its
+    size becomes `|r_ci|^½ d_i^¾`, with `d_i` the example's tracked importance or mean residual.
+
+    `self_influence` is `Σ_c w_c r_ciᵀ K_c r_ci / n`. The final loss gradient, which is near zero for
+    a memorised wrong label, does not enter it.
     """
 
     _saved = ("history", "_local")
@@ -98,9 +105,46 @@ class Recommended(Explainer):
             return [weights for share, weights in shares.items() if 0.05 < share < 0.75]
         return [read_checkpoint(self.model, each)[0] for each in spaced(checkpoints, 8)]
 
+    def _fit(self) -> State:
+        self._state = {} if self._context.loss.link is None else {"difficulty": self._difficulty()}
+
+        def unit(term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
+            return normalised(self._test_descent(term, batch, outputs))[0]
+
+        queries = partial(self._scorer.embed, direction=unit)
+        examples = partial(self._scorer.embed, direction=self._importance, local=self._local)
+        solvers = [term.precondition for term in self._terms]
+        for term, scale in zip(
+            self._terms, relative_scales(self._train, queries, examples, solvers)
+        ):
+            term.weight = scale / len(self._terms)
+        return self._state
+
+    def _difficulty(self) -> Tensor:
+        """The size of each example's residual over training, with a mean of 1."""
+        if self._sources is not None and (tracker := self._sources[0]) is not None:
+            sizes = tracker.importance.abs().amax(1).to(wide(self._context.outputs))
+        else:
+            parts = [
+                sum(
+                    self._residual(t, batch, t.context.network(batch)).abs().amax(1)
+                    for t in self._terms
+                )
+                for batch in self._train.batches(task="Residuals")
+            ]
+            sizes = self._train.gather(torch.cat(parts))  # type: ignore[arg-type]
+        return sizes / sizes.mean().clamp(min=1e-300)
+
+    def _residual(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
+        return rows(self._context.descent(batch, outputs, float(term.state["temperature"])))
+
     def _importance(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        temperature = float(term.state["temperature"])
-        return self._context.descent(batch, outputs, temperature) / len(self._train)
+        residual = self._residual(term, batch, outputs)
+        if "difficulty" not in self._state:
+            return residual / len(self._train)
+        direction, size = normalised(residual)
+        size = size.sqrt() * self._state["difficulty"][batch.indices] ** 0.75
+        return direction * size[:, None] / len(self._train)
 
     def _test_descent(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
         """The final loss gradient; for a softmax, turned towards the classes that rivalled then."""
@@ -111,7 +155,7 @@ class Recommended(Explainer):
         return normalised(then)[0] * normalised(final)[1][:, None]
 
     def _self_influence(self, batch: Batch) -> Tensor:
-        return self._scorer.quadratic(batch, self._importance, self._local) * len(self._train)
+        return self._scorer.quadratic(batch, self._residual, self._local) / len(self._train)
 
 
 def _layers(context: Context) -> list[str] | None:

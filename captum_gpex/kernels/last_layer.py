@@ -53,9 +53,9 @@ class LastLayer(JacobianKernel):
         with self.trace(batch) as trace:
             v = torch.linspace(2, 1, trace.outputs[0].numel()).div(2).to(trace.outputs)
             v = at_least_single(v.expand(len(trace.outputs), -1))
-            factors = trace.features(v).factors.values()
+            factors = trace.features(v).factors
         columns = []
-        for factor in factors:
+        for _, factor in sorted(factors.items()):
             if type(factor) is Outer and factor.positions == 1 and close(factor.left[:, 0], v):
                 columns.append(factor.right)
             elif factor.shape[1] == 1 and close(factor.dense()[..., 0], v):
