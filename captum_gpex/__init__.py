@@ -1,6 +1,6 @@
 """Which training examples made this PyTorch model predict that?"""
 
-from . import errors, kernels, visualization
+from . import errors, kernels, metrics, visualization
 from .explainers.base import Explainer
 from .explainers.machine import Fidelity
 from .explainers.recommended import recommended
@@ -28,9 +28,10 @@ __all__ = [
     "Tracker",
     "TrackingRepresenter",
     "Training",
-    "load",
-    "recommended",
     "errors",
     "kernels",
+    "load",
+    "metrics",
+    "recommended",
     "visualization",
 ]

@@ -35,8 +35,9 @@ class _RidgeSystem:
         with torch.inference_mode(False), torch.enable_grad():  # later calls may differentiate
             eye = torch.eye(self.matrix.shape[-1], dtype=torch.float64, device=self.matrix.device)
             factor, failed = torch.linalg.cholesky_ex(self.matrix + self.noise * eye)
-        failed = failed.bool() | ~(factor.sum((1, 2)) + self.values.sum(1)).isfinite()
-        if failed.any():
+        totals = factor.detach().sum((1, 2)) + self.values.detach().sum(1)
+        if failed.any() or not math.isfinite(totals.sum()):
+            failed = failed.bool() | ~totals.isfinite()
             raise NumericalError(
                 f"The statistics of head {int(failed.nonzero()[0])} are not finite and positive "
                 f"definite at noise={self.noise:g}. Check the rows for NaN, replace only rows "
@@ -51,8 +52,8 @@ class _RidgeSystem:
         """``xᵀA⁻¹values`` and ``xᵀA⁻¹x``, the latter as a sum of squares: never negative."""
         both = torch.cat([self.values[..., None], self._columns(vectors)], -1)
         white = torch.linalg.solve_triangular(self.factor, both, upper=False)
-        values, columns = white[..., :1], white[..., 1:]
-        return (values * columns).sum(1).T, columns.square().sum(1).T
+        values, columns = white.split([1, len(vectors)], -1)
+        return (values * columns).sum(1).T, (columns * columns).sum(1).T
 
     def _columns(self, vectors: Tensor) -> Tensor:
         _check_shape("vectors", vectors, None, *self.values.shape)
@@ -232,24 +233,30 @@ class _FewRowsPosterior(LowRankPosterior):
 
 
 def _statistics(features: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """``UᵀWU`` and ``UᵀWv``, from one product a chunk with the targets as a further column."""
-    dim = features.shape[2]
-    size = max(dim, _CHUNK // max(1, features.shape[1] * dim))
-    total = wide(features.new_zeros(()))
-    for u, v, w in zip(features.split(size), targets.split(size), weights.split(size)):
-        rows = torch.cat([wide(u), wide(v)[..., None]], 2).transpose(0, 1)
-        total = total + (rows[..., :dim] * w.T[..., None]).mT @ rows
-    return total[..., :dim], total[..., dim]
+    """``UᵀWU`` and ``UᵀWv``, a chunk at a time."""
+    count, heads, dim = features.shape
+    size = max(dim, _CHUNK // max(1, heads * dim))
+    if count > size:
+        outer, moment = _statistics(features[:size], targets[:size], weights[:size])
+        for chunk in zip(*(each[size:].split(size) for each in (features, targets, weights))):
+            more = _statistics(*chunk)
+            outer, moment = outer + more[0], moment + more[1]
+        return outer, moment
+    u = wide(features).transpose(0, 1)
+    weighted = u * weights.T[..., None]
+    return weighted.mT.bmm(u), wide(targets).T[:, None].bmm(weighted).squeeze(1)
 
 
 def _checked(features: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
     """Validates rows, and returns their weights in float64, (M, 1) or (M, heads)."""
     _check_shape("features", features, None, None, None)
     _check_shape("targets", targets, *features.shape[:2])
-    sums = features.detach().sum((1, 2), dtype=torch.promote_types(features.dtype, torch.float32))
-    broken = ~(sums.isfinite() & targets.isfinite().all(1))
-    if broken.any():
-        raise NumericalError(f"Row {int(broken.nonzero()[0])} holds NaN or infinity; remove it.")
+    if not math.isfinite(features.detach().sum() + targets.detach().sum()):  # or a sum overflowed
+        broken = ~(features.isfinite().all((1, 2)) & targets.isfinite().all(1))
+        if broken.any():
+            raise NumericalError(
+                f"Row {int(broken.nonzero()[0])} holds NaN or infinity; remove it."
+            )
     if weights is None:
         return wide(features.new_ones(len(features), 1))
     _check_shape("weights", weights, *features.shape[: min(max(weights.ndim, 1), 2)])

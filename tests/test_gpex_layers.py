@@ -1,4 +1,5 @@
 """GPEX on submodules, on other architectures and on text; substitution and joint training."""
+# ruff: noqa: E501
 
 import copy
 
@@ -66,6 +67,14 @@ def test_an_attention_mask(tmp_path):
     assert_close(cg.load(tmp_path / "gpex", model, train).attribute(x, 5), scores[:, 5])
     with pytest.raises(InputError, match="16 heads"):
         cg.TargetDerivative(model, train, kernel=gpex.kernel).fit()
+
+
+def test_a_mask_that_is_nearly_always_saturated():
+    model, train, (x, _) = attended(2000)
+    model.attention[2].weight.data *= 3
+    model.attention[2].bias.data += 9 - model.attention[:3](x).mean()
+    fidelity = cg.GPEX(model, train, layer="attention", training=QUICK).fidelity(train)
+    assert fidelity.outputs.median() > 0.999 and fidelity.correlation.mean() > 0.99
 
 
 def test_one_regression_branch_of_several():

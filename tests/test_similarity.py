@@ -145,5 +145,7 @@ def test_refusals():
         method.attribute(x)
     with pytest.raises(InputError, match="3 rows for 4 inputs"):
         method.attribute(x, z[:3])
+    with pytest.raises(InputError, match="one batch"):
+        method.attribute(TensorDataset(x), z)
     with pytest.raises(InputError, match="expected a GPEX"):
         cg.SimilarityMap(digit_gpex().model)

@@ -192,8 +192,16 @@ class EKFAC(Curvature):
 
 
 def _eigenvectors(covariance: Tensor, like: Tensor) -> Tensor:
-    """One eigenvector a row."""
-    return torch.linalg.eigh(covariance).eigenvectors.T.to(like).contiguous()
+    """One eigenvector a row. An axis that is always zero is one already."""
+    live = covariance.diagonal().nonzero()[:, 0]
+    block = covariance[live[:, None], live] / covariance.trace()
+    try:  # any orthonormal basis is valid, so single precision will do where it saves time
+        vectors = torch.linalg.eigh(block.to(like.dtype) if len(live) > 256 else block).eigenvectors
+    except torch.linalg.LinAlgError:
+        vectors = torch.linalg.eigh(block).eigenvectors
+    basis = torch.eye(len(covariance), dtype=like.dtype, device=like.device)
+    basis[live[:, None], live] = vectors.T.to(like)
+    return basis
 
 
 def _turn(vectors: Tensor, basis: Tensor | None, back: bool = False) -> Tensor:

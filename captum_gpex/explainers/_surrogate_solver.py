@@ -101,7 +101,7 @@ def solve(
             lambda t: float(
                 torch.vdot(residual(point + t * direction).flatten(), direction[1].flatten())
             )
-        )  # noqa: B023
+        )
         if not length:
             if not history:
                 break

@@ -32,9 +32,10 @@ class FrozenProcedure(Procedure):
     ) -> None:
         taps = find_taps(context)
         outputs, units, *hidden = _sample(context, taps)
-        self.live = varying(outputs).nonzero()[:, 0]
         spread = torch.where(varying(outputs), outputs.std(0, correction=0), torch.inf)
         self.targets = (outputs - outputs.mean(0)) / spread
+        # A batch says nothing of a head that varies on a few examples only: it stays as it starts.
+        self.live = (varying(outputs) & (self.targets.abs().amax(0) < 15)).nonzero()[:, 0]
         self.offset = (outputs.mean(0).abs() > 5 * spread).nonzero()[:, 0]
         self.seen, self.held = split(len(outputs))
         seen = self.seen
@@ -68,7 +69,7 @@ class FrozenProcedure(Procedure):
 
     def check(self) -> tuple[Tensor, Tensor]:
         for heads in self.offset.split(4) if len(self.offset) else ():
-            self.heads.recentre(self._raw(torch.arange(len(self.targets)), heads), heads)
+            self.heads.recentre(*self._codes(torch.arange(len(self.targets)), heads), heads=heads)
         means, seen = [], self.seen[:1024]
         for heads in torch.arange(self.targets.shape[1]).split(_HEADS):
             u, v = self._features(seen, heads), self.targets[seen[:, None], heads]
@@ -77,15 +78,12 @@ class FrozenProcedure(Procedure):
         return self.targets[self.held], torch.cat(means, 1)
 
     def _features(self, examples: Tensor, heads: Tensor) -> Tensor:
-        return self.heads.finish(self._raw(examples, heads), heads)
+        return self.heads.features(*self._codes(examples, heads), heads=heads)
 
-    def _raw(self, examples: Tensor, heads: Tensor) -> Tensor:
+    def _codes(self, examples: Tensor, heads: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         direction, novelty, summary = (code[examples] for code in self.codes[:3])
-        place, readouts = (
-            self.heads.place(direction).detach(),
-            self.codes[3][examples[:, None], heads],
-        )
-        return self.heads.raw(place, novelty, summary, readouts, heads=heads)
+        place = self.heads.place(direction).detach()  # only the neighbours train it
+        return place, novelty, summary, self.codes[3][examples[:, None], heads]
 
 
 def _sample(context: Context, taps: list[Tap]) -> list[Tensor]:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ..posterior import LowRankPosterior
 
 CONSTANT = 0.15  # the part of every similarity that lets a zero-mean process fit an offset
-_RANK, _UNIT_RANK, _WIDTH = 64, 128, 128
+_RANK = _WIDTH = 128  # principal components that are kept, and hidden units
+_KNOTS = 9
 _TRAINED = ("place.", "value.")
 
 
@@ -41,12 +42,10 @@ class Heads:
     def __call__(self, hidden: list[Tensor], units: Tensor, linear: bool = False) -> Tensor:
         """(examples, heads, dim) from a reading of the model."""
         direction, *others = self.encode(hidden, units, linear)
-        return self.finish(
-            self.raw(self.place(direction, linear), *others, linear=linear), linear=linear
-        )
+        return self.features(self.place(direction, linear), *others, linear=linear)
 
     def encode(self, hidden: list[Tensor], units: Tensor, linear: bool = False) -> list[Tensor]:
-        """What training leaves alone: the input of `place`, and the other three of `raw`."""
+        """What training leaves alone: the input of `place`, and the other three of `features`."""
         return _encode(self.state, torch.cat(hidden, 1), units, linear)
 
     def place(self, direction: Tensor, linear: bool = False) -> Tensor:
@@ -55,7 +54,7 @@ class Heads:
         bend = F.linear(8 * direction, s["place.in"], s["place.bias"]).relu() @ s["place.out"]
         return unit(direction @ s["place.linear"] + bend / 4 + 1e-6, linear)  # never of length 0
 
-    def raw(
+    def features(
         self,
         place: Tensor,
         novelty: Tensor,
@@ -65,31 +64,37 @@ class Heads:
         heads: Tensor | slice = slice(None),
         linear: bool = False,
     ) -> Tensor:
-        """`(value_h, unit(place, novelty))` for some heads, given their readouts."""
-        s = self.state
-        value = (_hinges(readouts) * s["value.curve"][heads]).sum(2)
-        shared = F.linear(summary, s["value.in"], s["value.bias"]).relu()
-        value = value + shared @ s["value.out"][heads].T / 32
-        place = place[:, None] + 2 * value[..., None] * s["value.shift"][heads]
-        rest = unit(torch.cat([place, novelty[:, None].expand(*value.shape, -1)], 2), linear)
-        return torch.cat([value[..., None], rest], 2)
-
-    def finish(
-        self, raw: Tensor, heads: Tensor | slice = slice(None), linear: bool = False
-    ) -> Tensor:
-        """`u` from `raw`."""
-        learned = unit(raw - self.state["centre"][heads], linear)
+        """`u` for some heads, given their readouts."""
+        parts = self._parts(place, novelty, summary, readouts, heads=heads)
+        learned = _folded(parts - self.state["centre"][heads], linear)
         return F.pad((1 - CONSTANT) ** 0.5 * learned, (1, 0), value=CONSTANT**0.5)
 
-    def recentre(self, raw: Tensor, heads: Tensor) -> None:
-        """Makes the learned part of `u` average zero over these examples.
+    def recentre(self, *codes: Tensor, heads: Tensor) -> None:
+        """Makes the learned part of `u` average zero over the examples with these codes.
 
         Otherwise the posterior would use it to fit a large offset, and add its variation as error.
         """
-        centre = raw.mean(0)
+        parts = self._parts(*codes, heads=heads)
+        centre = parts.mean(0)
         for _ in range(6):
-            centre = centre + unit(raw - centre).mean(0)
+            centre = centre + _folded(parts - centre).mean(0)
         self.state["centre"][heads] = centre
+
+    def _parts(
+        self,
+        place: Tensor,
+        novelty: Tensor,
+        summary: Tensor,
+        readouts: Tensor,
+        *,
+        heads: Tensor | slice,
+    ) -> Tensor:
+        s = self.state
+        value = (_hinges(readouts, s["knots"][heads]) * s["value.curve"][heads]).sum(2)
+        shared = F.linear(summary, s["value.in"], s["value.bias"]).relu()
+        value = (s["size"][heads] * (value + shared @ s["value.out"][heads].T / 12))[..., None]
+        place = place[:, None] + 2 * value * s["value.shift"][heads]
+        return torch.cat([value, place, novelty[:, None].expand(*value.shape[:2], -1)], 2)
 
 
 def initial_state(hidden: list[Tensor], units: Tensor, targets: Tensor, dim: int) -> dict:
@@ -102,26 +107,30 @@ def initial_state(hidden: list[Tensor], units: Tensor, targets: Tensor, dim: int
     s["hidden.axes"], s["hidden.spread"] = _principal((joined - s["hidden.mean"]) * scale, rank)
     s["units.mean"], s["units.scale"] = units.mean(0), 1 / _nonzero(_spread(units))
     standard = (units - s["units.mean"]) * s["units.scale"]
-    axes, spread = _principal(standard, _UNIT_RANK)
+    axes, spread = _principal(standard, _RANK)
     s["units.axes"] = axes / spread
-    # Each head has two readouts: the one unit most like it, and a regression on all of them.
-    few = slice(1024)
-    likeness = ((standard[few].T @ part).abs().argmax(0) for part in targets[few].split(512, 1))
+    # Each head has two readouts: the one unit most like it, and a regression on all of them,
+    # scaled down so that the unit is preferred.
+    few = slice(max(1024, 2**32 // (units.shape[1] * targets.shape[1])))
+    ranks = _ranks(standard[few])
+    likeness = ((_ranks(part) @ ranks.T).abs().argmax(1) for part in targets[few].split(512, 1))
     s["units.best"] = torch.cat(list(likeness))
     half = slice(0, None, 2)  # the other half then shows how far to trust the regression
-    s["units.probe"] = (standard[half] @ s["units.axes"]).pinverse(1e-4) @ targets[half]
+    s["units.probe"] = 0.03 * (standard[half] @ s["units.axes"]).pinverse(1e-4) @ targets[half]
     energies = _components(s, joined)[1]
     s["novelty.mean"], s["novelty.spread"] = energies.mean(0), _spread(energies).clamp_min(0.05)
     s["novelty.gain"] = units.new_full((dim - 2 - places,), 0.2)  # empty if there is no room
 
     _, _, summary, readouts = _encode(s, joined, units, False)
-    size = (0.9 / targets.abs().amax(0)).clamp(0.05, 0.35)
+    s["size"] = size = (0.9 / targets.abs().amax(0)).clamp(0.02, 0.35)
     wanted = (size * targets).clamp(-0.9, 0.9)
-    wanted = wanted / (1 - wanted**2).sqrt()  # what the normalisation turns back into `wanted`
-    curves = []
+    wanted = wanted / (1 - wanted**2).sqrt() / size  # the normalisation turns this back
+    knots, curves = [], []
     for inputs, values in zip(readouts.split(16, 1), wanted.split(16, 1)):
-        fit = LowRankPosterior.fit(_hinges(inputs), values, noise=1e-3)
+        knots.append(_knots(inputs, values))
+        fit = LowRankPosterior.fit(_hinges(inputs, knots[-1]), values, noise=1e-4)
         curves.append(fit.solve(fit.moment[None])[0])
+    s["knots"] = torch.cat(knots)
     s["value.curve"] = torch.cat(curves).to(units)
 
     rank, heads = len(s["hidden.spread"]), targets.shape[1]
@@ -156,12 +165,36 @@ def _components(s: dict[str, Tensor], hidden: Tensor) -> tuple[Tensor, Tensor]:
     return scores, torch.cat([energies, energies.diff()], 1)
 
 
-def _hinges(readouts: Tensor) -> Tensor:
-    """A basis of piecewise linear functions of each readout: (..., 2) gives (..., 22)."""
-    knots = torch.linspace(-2.4, 2.4, 9, device=readouts.device, dtype=readouts.dtype)
+def _folded(parts: Tensor, linear: bool = False) -> Tensor:
+    """`unit(value, unit(rest))`."""
+    value, rest = parts.split([1, parts.shape[2] - 1], 2)
+    return unit(torch.cat([value, unit(rest, linear)], 2), linear)
+
+
+def _hinges(readouts: Tensor, knots: Tensor) -> Tensor:
+    """A basis of piecewise linear functions of each head's readouts, (examples, heads, any)."""
     x = readouts[..., None]
-    bends = 0.1 * ((x - knots) * (knots + 0.1).sign()).relu()  # small, so a line is preferred
+    bends = 0.1 * ((x - knots) * knots.sign()).relu()  # small, so that a line is preferred
     return torch.cat([x, torch.ones_like(x), bends], -1).flatten(-2)
+
+
+def _knots(readouts: Tensor, values: Tensor) -> Tensor:
+    """(heads, 2, knots), with density √slope: crowded where a sigmoid leaves its saturation."""
+    x = readouts.permute(1, 2, 0)
+    y = values.T[:, None]
+    y = (y * (x * y).sum(2, keepdim=True).sign()).sort().values
+    x = x.sort().values
+    length = F.pad((x.diff() * y.diff()).sqrt().cumsum(2), (1, 0))
+    marks = length[..., -1:] * torch.linspace(0, 1, _KNOTS + 2)[1:-1].to(length)
+    return x.gather(2, torch.searchsorted(length.contiguous(), marks.contiguous()))
+
+
+def _ranks(values: Tensor) -> Tensor:
+    """Each column's ranks as a unit row, so that products are Spearman's correlations."""
+    rows = values.T.contiguous()
+    ordered = rows.sort().values
+    ranks = sum(torch.searchsorted(ordered, rows, right=right) for right in (False, True))
+    return unit((ranks - len(values)).to(values))  # type: ignore[union-attr]
 
 
 def _principal(centred: Tensor, rank: int) -> tuple[Tensor, Tensor]:

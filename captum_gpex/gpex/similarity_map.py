@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from captum.attr import Attribution
 from captum.log import log_usage
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from .._batch import Batch
 from .._tensors import at_least_single, rows
@@ -28,14 +29,15 @@ class SimilarityMap(Attribution):
 
     Args:
         gpex: The explainer, which is fitted at the first call if need be.
-        fine: Work on the pixels even where there is a pooled map. Sharper, and noisier.
+        fine: Work on the pixels even where there is a pooled map: sharper, and noisier. By default
+            so with the default mapping, which reads more of the model than that map.
     """
 
-    def __init__(self, gpex: GPEX, *, fine: bool = False) -> None:
+    def __init__(self, gpex: GPEX, *, fine: bool | None = None) -> None:
         if not isinstance(gpex, GPEX):
             raise InputError(f"gpex is a {type(gpex).__name__}; expected a GPEX.")
         super().__init__(gpex.similarity)
-        self.gpex, self.fine = gpex, fine
+        self.gpex, self.fine = gpex, gpex.mapping is None if fine is None else fine
 
     @log_usage()
     def attribute(  # type: ignore[override]
@@ -59,6 +61,8 @@ class SimilarityMap(Attribution):
             other, extra = extra, None
         if other is None:
             raise InputError("Nothing to compare with; pass `other`.")
+        if isinstance(inputs, DataLoader | Dataset):
+            raise InputError(f"inputs is a {type(inputs).__name__}; expected one batch from it.")
         with self.gpex._session():
             self.gpex._prepare()
             pairs = paired(self.gpex._term, inputs, other, target, extra)

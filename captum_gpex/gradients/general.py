@@ -73,7 +73,7 @@ def _masked(
 def _looped(network: Network, names: Sequence[str], batch: Batch, v: Tensor) -> Gradients:
     """A forward and a backward pass per example."""
     with torch.enable_grad():
-        pairs = map(lambda one, w: (network.forward(one), w[None]), batch.split(1), v)  # noqa: C417
+        pairs = map(lambda one, w: (network.forward(one), w[None]), batch.split(1), v)
         return _gradients(network, names, pairs)
 
 

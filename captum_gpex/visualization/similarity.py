@@ -19,7 +19,7 @@ def plot_similarity(
     k: int = 8,
     target: int | tuple[int, ...] | None = None,
     *,
-    fine: bool = False,
+    fine: bool | None = None,
     classes: Classes = None,
     mean: Statistic = 0.0,
     std: Statistic = 1.0,

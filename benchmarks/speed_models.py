@@ -1,0 +1,49 @@
+"""The models and data of the speed benchmarks."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+import torchvision
+import transformers
+from torch import nn
+
+from benchmarks.datasets import images, texts
+from benchmarks.tasks import TASKS, Task, adam, sgd
+from benchmarks.training import train
+
+
+class SmallTransformer(nn.Module):
+    """DistilBERT with two layers of width 128 and 8,000 words: 1.3 million parameters."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = {"dim": 128, "hidden_dim": 256, "n_layers": 2, "n_heads": 4}
+        config = transformers.DistilBertConfig(vocab_size=8000, max_position_embeddings=32, **sizes)
+        self.bert = transformers.DistilBertForSequenceClassification(config)
+
+    def forward(self, tokens):
+        return self.bert(tokens, attention_mask=tokens != 0).logits
+
+
+resnet18 = partial(torchvision.models.resnet18, num_classes=10)
+news = partial(texts, "agnews2", vocabulary=8000, length=32)
+
+# Training only has to leave realistic weights and a tracker, so it is short.
+MODELS = {
+    "mlp": replace(TASKS["mlp"], epochs=10),
+    "small_cnn": replace(TASKS["small_cnn"], epochs=10),
+    "deep_cnn": replace(TASKS["deep_cnn"], epochs=1),
+    "text_cnn": replace(TASKS["agnews_paper"], size=2000, epochs=2),
+    "resnet18": Task(partial(images, "cifar10_small"), 256, resnet18, sgd(0.01), 2),
+    "transformer": Task(news, 1000, SmallTransformer, adam(1e-3), 2),
+}
+
+
+@cache
+def prepared(name):
+    """The trained model with its final weights as its one checkpoint, and the test set."""
+    train_set, test_set = MODELS[name].load()
+    with torch.random.fork_rng():
+        trained = train(MODELS[name], train_set)
+    return replace(trained, checkpoints=trained.checkpoints[-1:]), test_set
