@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
 from benchmarks.datasets import DOWNLOADS, images
-from benchmarks.tables import markdown
+from benchmarks.tables import by_rows
 from benchmarks.tasks import TASKS, Task, adam, mlp, mnist, sgd, small_cnn
 
 
@@ -250,11 +250,7 @@ def main():
     arguments = parser.parse_args()
     for name in arguments.tables or tables:
         torch.manual_seed(0)
-        columns = {}
-        for row, cells in tables[name](arguments.data):
-            for heading, cell in cells.items():
-                columns.setdefault(heading, {})[row] = cell
-        print(f"\n## {name}\n\n{markdown(columns)}", flush=True)
+        print(f"\n## {name}\n\n{by_rows(tables[name](arguments.data))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -46,8 +46,8 @@ def load_checkpoint(model, state):
     return 1.0  # the learning rate, which is constant in every task
 
 
-def captum_tracin(trained):
-    """In the fast sample-wise mode, unless that would skip layers."""
+def captum_tracin(trained, batch_size=128):
+    """In the fast sample-wise mode, at this batch size, unless that would skip layers."""
     model = copy.deepcopy(trained.model)
     layers = [m for m in model.modules() if list(m.parameters(recurse=False))]
     fast = all(isinstance(layer, nn.Linear | nn.Conv2d) for layer in layers)
@@ -58,7 +58,7 @@ def captum_tracin(trained):
         trained.checkpoints,
         checkpoints_load_func=load_checkpoint,
         loss_fn=loss(reduction="sum" if fast else "none"),
-        batch_size=128 if fast else 4,
+        batch_size=batch_size if fast else 4,
         sample_wise_grads_per_batch=fast,
     )
 
@@ -96,11 +96,13 @@ def _for_kronfluence(model):
         if isinstance(layer, nn.Conv1d):
             model.set_submodule(name, _AsConv2d(layer))
         elif isinstance(layer, nn.Embedding) and layer.num_embeddings <= 4096:
+            if "position" in name:  # the whole batch shares it, which kronfluence cannot score
+                continue
             model.set_submodule(name, _AsLinear(layer))
     return model
 
 
-def kronfluence_ekfac(trained):
+def kronfluence_ekfac(trained, batch_size=64):
     """EK-FAC of the true Fisher matrix, with its heuristic damping; it measures the margin."""
     from kronfluence import Analyzer, ScoreArguments, Task, prepare_model
 
@@ -124,7 +126,7 @@ def kronfluence_ekfac(trained):
         with tempfile.TemporaryDirectory() as folder:
             quiet = {"log_level": logging.ERROR, "disable_tqdm": True}
             analyzer = Analyzer("peer", model, Margin(), cpu=True, output_dir=folder, **quiet)
-            analyzer.fit_all_factors("ekfac", data, per_device_batch_size=64)
+            analyzer.fit_all_factors("ekfac", data, per_device_batch_size=batch_size)
             yield analyzer
 
     def scores(x, y):
@@ -135,7 +137,7 @@ def kronfluence_ekfac(trained):
                 TensorDataset(x, y),
                 data,
                 per_device_query_batch_size=len(x),
-                per_device_train_batch_size=64,
+                per_device_train_batch_size=batch_size,
                 score_args=arguments,
             )
             return -analyzer.load_pairwise_scores("pairs")["all_modules"]  # the effect of removal
@@ -143,7 +145,7 @@ def kronfluence_ekfac(trained):
     def self_influence():
         with fitted() as analyzer:
             analyzer.compute_self_scores(
-                "self", "ekfac", data, per_device_train_batch_size=64, score_args=arguments
+                "self", "ekfac", data, per_device_train_batch_size=batch_size, score_args=arguments
             )
             return analyzer.load_self_scores("self")["all_modules"]
 

@@ -1,4 +1,4 @@
-"""The models and data of the speed benchmarks."""
+"""The models, data and explainers of the speed benchmarks."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -8,7 +8,10 @@ import torchvision
 import transformers
 from torch import nn
 
+import captum_gpex as cg
 from benchmarks.datasets import images, texts
+from benchmarks.entrants import final, tracking
+from benchmarks.peers import load_checkpoint
 from benchmarks.tasks import TASKS, Task, adam, sgd
 from benchmarks.training import train
 
@@ -47,3 +50,27 @@ def prepared(name):
     with torch.random.fork_rng():
         trained = train(MODELS[name], train_set)
     return replace(trained, checkpoints=trained.checkpoints[-1:]), test_set
+
+
+def last_layer(model):
+    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
+
+
+def _tracin(kind, t, *layer):
+    loss = nn.CrossEntropyLoss()
+    return kind(t.model, *layer, t.train_set, t.checkpoints, load_checkpoint, loss_fn=loss)
+
+
+EXPLAINERS = {
+    "TracInCP": partial(_tracin, cg.TracInCP),
+    "TracInCPFast": lambda t: _tracin(cg.TracInCPFast, t, last_layer(t.model)),
+    "target × last layer": final(cg.TargetDerivative, kernel="last_layer"),
+    "target × tangent": final(cg.TargetDerivative, kernel="ntk"),
+    "target × EK-FAC": final(cg.TargetDerivative, kernel=cg.kernels.Influence("ekfac")),
+    "target × influence": final(cg.TargetDerivative, kernel="influence"),
+    "tracking × tangent": tracking("ntk"),
+    "surrogate × last layer": final(cg.SurrogateDerivative),
+    "surrogate × tangent": final(cg.SurrogateDerivative, kernel="ntk"),
+    "GPEX": final(cg.GPEX),
+    "recommended": final(cg.recommended),
+}

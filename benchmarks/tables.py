@@ -24,6 +24,15 @@ def markdown(columns):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def by_rows(rows):
+    """The table of (row, cells by heading) pairs."""
+    columns = {}
+    for row, cells in rows:
+        for heading, cell in cells.items():
+            columns.setdefault(heading, {})[row] = cell
+    return markdown(columns)
+
+
 def _cells(values, digits):
     return {
         row: f"{value.mean:.{digits}f} ± {value.high - value.mean:.{digits}f}"

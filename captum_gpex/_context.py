@@ -56,6 +56,7 @@ class Context:
         network.overwrites = network.overwrites_inputs(self.probe)
         self.independent = self._is_independent()
         self.sliceable = self._is_sliceable()
+        self._try_channels_last()
         if train.ragged or not self.independent:
             train.batch_size = 1
         self.limit_batch(3 * self.activation_bytes)
@@ -144,7 +145,11 @@ class Context:
 
         with nn.modules.module.register_module_forward_hook(count):
             outputs = self.network(self.probe)
-        self.activation_bytes = sum(sizes) // len(self.probe)
+        # More examples are padded to a greater length than the probe's few.
+        few, more = (
+            sum(t.nbytes for t in b.tensors()) / len(b) for b in (self.probe, self._sample)
+        )
+        self.activation_bytes = int(sum(sizes) / len(self.probe) * max(1, more / (few or 1)))
         return outputs
 
     def _is_independent(self) -> bool:
@@ -155,7 +160,7 @@ class Context:
         except (RuntimeError, ValueError, IndexError):
             return True  # batches are all that the model can take
         together = self.outputs.clone()
-        together[(row, *map(slice, alone.shape))] = alone
+        together[row][tuple(slice(size) for size in alone.shape)] = alone
         if close(together, self.outputs):
             return True
         if not close(self.network(self.probe), self.outputs):
@@ -171,6 +176,27 @@ class Context:
         except Exception:  # whatever the model makes of tensors that are cut on the wrong axis
             return False
         return close(part, self.outputs[1:]) or not self.independent
+
+    def _try_channels_last(self) -> None:
+        """Convolutions on a CPU are half as fast again with the channels innermost.
+
+        That layout is used if it changes nothing; a `view` after a convolution refuses it.
+        """
+        network = self.network
+        name = next((name for name, p in network.named.items() if p.ndim == 4), None)
+        if name is None or network.device.type != "cpu":
+            return
+
+        def results() -> tuple[Tensor, Tensor]:
+            with network.in_place([name]):
+                outputs = network.forward(self.probe[:2])
+                return outputs, torch.autograd.grad(outputs.square().sum(), network.named[name])[0]
+
+        try:
+            usual, network.channels_last = results(), True
+            network.channels_last = all(map(close, results(), usual))
+        except Exception:
+            network.channels_last = False
 
     def _ends_in_probabilities(self) -> bool:
         if self.outputs.min() < 0 or self.outputs.max() > 1:

@@ -34,13 +34,12 @@ class TrainSet:
     """
 
     def __init__(
-        self, data: Dataset | DataLoader, batch_size: int = 256, distributed: bool = False
+        self, data: Dataset | DataLoader, batch_size: int | None = None, distributed: bool = False
     ) -> None:
         self.loader = data if isinstance(data, DataLoader) else None
         self.dataset: Any = data.dataset if isinstance(data, DataLoader) else data
         _check(self.dataset, self.loader, batch_size)
         self.collate = self.loader.collate_fn if self.loader is not None else default_collate
-        self.batch_size = batch_size
         self.distributed = distributed
         self.show_progress = False
         self.ragged = False
@@ -55,6 +54,8 @@ class TrainSet:
         self._columns, self._positions = (
             _columns(self.dataset) if self.collate is default_collate else ((), None)
         )
+        # Tensors are sliced at no cost, so for a small model the count of batches is what matters.
+        self.batch_size = batch_size or (2048 if self._columns else 256)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -149,7 +150,7 @@ def _columns(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
     return (), None
 
 
-def _check(dataset: Any, loader: DataLoader | None, batch_size: int) -> None:
+def _check(dataset: Any, loader: DataLoader | None, batch_size: int | None) -> None:
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset | tuple) or not indexable:
         raise InputError(
@@ -163,5 +164,5 @@ def _check(dataset: Any, loader: DataLoader | None, batch_size: int) -> None:
         )
     if len(dataset) == 0:
         raise InputError("The training set is empty; expected at least one example.")
-    if not isinstance(batch_size, int) or batch_size < 1:
-        raise InputError(f"batch_size is {batch_size!r}; expected a positive integer.")
+    if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
+        raise InputError(f"batch_size is {batch_size!r}; expected a positive integer or None.")

@@ -44,6 +44,7 @@ class Network:
         self.dtype = floating[0].dtype if floating else torch.get_default_dtype()
         self._swaps: list[tuple[Tensor, Tensor]] = []
         self.overwrites = True  # until known otherwise
+        self.channels_last = False
         self._ndim = 0
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -91,6 +92,7 @@ class Network:
     def forward(self, batch: Batch, place: bool = True) -> Tensor:
         """One pass with whatever weights and gradient mode are in force."""
         batch = self.place(batch, self.overwrites) if place else batch
+        batch = batch.map(_channels_last) if place and self.channels_last else batch
         if self.layer is None:
             outputs = output_tensor(self._run(batch))
         else:
@@ -172,6 +174,10 @@ class Network:
                 f"{list(batch.kwargs)}; the model takes {inspect.signature(self.model.forward)}. "
                 'Expected (*features, labels), or a mapping of its keywords and "labels".'
             ) from error
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
 def unwrap(model: nn.Module) -> nn.Module:

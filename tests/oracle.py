@@ -11,7 +11,7 @@ def logits(output):
 
 
 def jacobians(model, examples, names=None):
-    """Outputs (n, c) and Jacobians (n, c, P) for examples given as (args, kwargs) batches of one."""
+    """Outputs (n, c) and Jacobians (n, c, P) for (args, kwargs) batches of one example."""
     model = copy.deepcopy(model).double().eval()
     named = dict(model.named_parameters())
     names = names or [n for n, p in named.items() if p.requires_grad] or list(named)

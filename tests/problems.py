@@ -74,6 +74,7 @@ def explainers(p, **options):
         "descent": lambda: cg.TrackingRepresenter.from_surrogate(*args, steps=10, **options),
         "recommended": lambda: cg.recommended(*args, **options),
         "recommended tracker": lambda: cg.recommended(*args, p.tracker, **options),
+        "gpex": lambda: cg.GPEX(*args, training=cg.Training(steps=5), **options),
         "tracin": lambda: tracin(cg.TracInCP),
         "tracin fast": lambda: tracin(cg.TracInCPFast, "2"),
     }

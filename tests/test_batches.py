@@ -39,11 +39,20 @@ FORMS = {
         (p.test[0].double().numpy(), p.test[1].numpy()),
     ),
     "python labels": lambda p: (pairs(p), (p.test[0], p.test[1].tolist())),
-    "column labels": lambda p: ([(x, y[None].byte()) for x, y in pairs(p)], (p.test[0], p.test[1][:, None].float())),
-    "shuffled": lambda p: (DataLoader(p.train, 5, True, drop_last=True), DataLoader(TensorDataset(*p.test), 2)),
-    "subset": lambda p: (Subset(TensorDataset(*(t.flip(0) for t in p.train.tensors)), range(23, -1, -1)), p.test),
+    "column labels": lambda p: (
+        [(x, y[None].byte()) for x, y in pairs(p)],
+        (p.test[0], p.test[1][:, None].float()),
+    ),
+    "shuffled": lambda p: (
+        DataLoader(p.train, 5, True, drop_last=True),
+        DataLoader(TensorDataset(*p.test), 2),
+    ),
+    "subset": lambda p: (
+        Subset(TensorDataset(*(t.flip(0) for t in p.train.tensors)), range(23, -1, -1)),
+        p.test,
+    ),
     "collate": lambda p: (DataLoader(range(24), 4, collate_fn=lambda rows: p.train[rows]), p.test),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("form", FORMS)

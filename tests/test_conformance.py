@@ -95,7 +95,10 @@ KERNELS = {
     "hidden layer": lambda p: (LastLayer("1"), scalar(p, p.model[:2](p.x))),
     "ntk": lambda p: ("ntk", tangent(p.J)),
     "layers": lambda p: (NTK(["0"]), tangent(p.J[..., :25])),
-    "checkpoints": lambda p: (NTK(checkpoints=p.checkpoints[:2]), sum(tangent(at(p, c)[1]) for c in p.checkpoints[:2])),
+    "checkpoints": lambda p: (
+        NTK(checkpoints=p.checkpoints[:2]),
+        sum(tangent(at(p, c)[1]) for c in p.checkpoints[:2]),
+    ),
     "auto": lambda p: ("influence", tangent(p.J, inverse(gauss_newton(p)))),
     "exact": lambda p: (Influence("exact", 0.1), tangent(p.J, inverse(gauss_newton(p), 0.1))),
     "cg": lambda p: (Influence("cg"), tangent(p.J, inverse(gauss_newton(p)))),
@@ -103,7 +106,7 @@ KERNELS = {
     "low rank": lambda p: (Influence("low_rank"), tangent(p.J, inverse(margin_curvature(p)))),
     "sum": lambda p: (sum([2 * LastLayer(), NTK() * 0.5]), 2 * last_layer(p) + tangent(p.J) / 2),
     "own": lambda p: (InputKernel(), scalar(p, p.x.tanh())),
-}  # fmt: skip
+}
 
 
 def soft_gradient(p, g):

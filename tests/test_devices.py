@@ -5,11 +5,66 @@ import torch
 from architectures import ARCHITECTURES, build
 from oracle import assert_close
 from problems import NAMES, explainers, trained
+from second_device import SecondDevice
 from torch.utils.data import TensorDataset
 
 import captum_gpex as cg
 
+MOVABLE = sorted(set(ARCHITECTURES) - {"positions", "packed gru"})  # these make CPU tensors
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def every_call(explainer, x, y):
+    found = (
+        explainer.influence((x, y)),
+        explainer.influence((x, y), k=3)[1],
+        explainer.attribute(x, 1),
+    )
+    fitted = (explainer.predict(x),) if hasattr(explainer, "predict") else ()
+    return [*found, *fitted, explainer.self_influence(), explainer.neighbors(x)[1]]
+
+
+def test_the_second_device_catches_a_stray_tensor():
+    weight = torch.ones(3)
+    with SecondDevice():
+        assert weight @ torch.ones(3, device=weight.device) == 3
+        with pytest.raises(RuntimeError, match="on the CPU"):
+            weight @ torch.ones(3)
+
+
+@pytest.mark.parametrize("task", ["classes", "flags", "regression"])
+@pytest.mark.parametrize("name", NAMES)
+def test_no_tensor_is_on_the_wrong_device(name, task):
+    p = trained(task)
+    expected = every_call(explainers(p)[name](), *p.test)
+    record = p.tracker.snapshots, list(p.tracker._ledger.totals().values())
+    with SecondDevice(p.train.tensors, p.test, p.checkpoints, record):
+        found = every_call(explainers(p)[name](), *p.test)
+        assert not any(each.is_cpu for each in found)
+    for pair in zip(found, expected):
+        assert_close(*pair, 2e-3)
+
+
+@pytest.mark.parametrize("kernel", ["ntk", cg.kernels.Influence("ekfac")], ids=["ntk", "ekfac"])
+@pytest.mark.parametrize("name", [name for name in MOVABLE if name != "checkpointed"])
+def test_no_rule_makes_a_tensor_on_the_wrong_device(name, kernel):
+    model, make = build(name)
+    data = *make(9), torch.arange(9) % 3
+    expected = cg.TargetDerivative(model, TensorDataset(*data), kernel=kernel).influence(data)
+    with SecondDevice(data):
+        found = cg.TargetDerivative(model, TensorDataset(*data), kernel=kernel).influence(data)
+    assert_close(found, expected, 2e-3)
+
+
+@pytest.mark.parametrize("name", ["target", "ekfac", "tracin"])
+def test_the_host_waits_by_the_batch_not_by_the_example(name):
+    waits = []
+    for n in (40, 200):
+        p = trained(n=n, epochs=3)
+        with SecondDevice(p.train.tensors, p.test, p.checkpoints) as device:
+            explainers(p)[name]().influence(p.test, k=3)
+        waits.append(device.waits)
+    assert waits[1] <= waits[0] + 10
 
 
 @cuda
@@ -43,7 +98,7 @@ def test_model_on_a_gpu_with_data_on_the_cpu(name, tmp_path):
 
 
 @cuda
-@pytest.mark.parametrize("name", sorted(set(ARCHITECTURES) - {"positions", "packed gru"}))
+@pytest.mark.parametrize("name", MOVABLE)
 def test_rules_on_a_gpu(name):
     model, make = build(name)
     data = *make(9), torch.arange(9) % 3

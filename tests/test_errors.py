@@ -44,7 +44,9 @@ REFUSED = {
     "No parameters": lambda p: Target(p.model, p.train, kernel=NTK(["1"])).fit(),
     "k is 0": lambda p: Target(p.model, p.train).influence(p.test, k=0),
     "target is out of range": lambda p: Target(p.model, p.train).attribute(p.test[0], 3),
-    "contrast is out of range": lambda p: Target(p.model, p.train).attribute(p.test[0], contrast=-1),
+    "contrast is out of range": lambda p: Target(p.model, p.train).attribute(
+        p.test[0], contrast=-1
+    ),
     "2 entries for 5": lambda p: Target(p.model, p.train).attribute(p.test[0], [0, 1]),
     "label 7 is out of range": lambda p: Target(p.model, p.train).influence((p.test[0], [7] * 5)),
     "without a label": lambda p: Target(p.model, p.train).influence(p.test[0]),
@@ -54,22 +56,41 @@ REFUSED = {
     "class names": lambda p: Target(p.model, p.train).influence((p.test[0], ["cat"] * 5)),
     "keywords": lambda p: Target(p.model, [{"x": x, "label": y} for x, y in p.train]).fit(),
     "broadcast": lambda p: Target(p.model, relabelled(p, torch.randn(24))).fit(),
-    "would broadcast": lambda p: Target(p.model, relabelled(p, torch.randn(24, 1)), loss_fn=lambda o, y: F.mse_loss(o, y)).fit(),
+    "would broadcast": lambda p: Target(
+        p.model, relabelled(p, torch.randn(24, 1)), loss_fn=lambda o, y: F.mse_loss(o, y)
+    ).fit(),
     "already probabilities": lambda p: Target(nn.Sequential(p.model, nn.Softmax(1)), p.train).fit(),
-    "probabilities": lambda p: Target(nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), relabelled(p, torch.arange(24) % 2)).fit(),
-    "float labels of 0 and 1": lambda p: Target(nn.Linear(4, 1), relabelled(p, torch.arange(24.0) // 12)).fit(),
-    "softens logits": lambda p: Target(p.model, relabelled(p, torch.randn(24, 3)), temperature=2).fit(),
+    "probabilities": lambda p: Target(
+        nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()), relabelled(p, torch.arange(24) % 2)
+    ).fit(),
+    "float labels of 0 and 1": lambda p: Target(
+        nn.Linear(4, 1), relabelled(p, torch.arange(24.0) // 12)
+    ).fit(),
+    "softens logits": lambda p: Target(
+        p.model, relabelled(p, torch.randn(24, 3)), temperature=2
+    ).fit(),
     "second reading": lambda p: Target(p.model, Augmented(*p.train.tensors)).fit(),
     "second pass": lambda p: Target(Net(lambda m, x: F.dropout(m.a(x)), a=p.model), p.train).fit(),
-    "use_reentrant=False": lambda p: Target(Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), a=p.model, b=nn.Linear(3, 3)), p.train).fit(),
-    "differ in length": lambda p: cg.TrackingRepresenter(p.model, TensorDataset(*p.train[:9]), p.tracker),
-    "the tracker saw": lambda p: cg.TrackingRepresenter(p.model, relabelled(p, p.train.tensors[1].flip(0)), p.tracker).fit(),
+    "use_reentrant=False": lambda p: Target(
+        Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), a=p.model, b=nn.Linear(3, 3)),
+        p.train,
+    ).fit(),
+    "differ in length": lambda p: cg.TrackingRepresenter(
+        p.model, TensorDataset(*p.train[:9]), p.tracker
+    ),
+    "the tracker saw": lambda p: cg.TrackingRepresenter(
+        p.model, relabelled(p, p.train.tensors[1].flip(0)), p.tracker
+    ).fit(),
     "expected a Tracker": lambda p: cg.TrackingRepresenter(p.model, p.train, p.checkpoints),
-    "recorded no": lambda p: cg.TrackingRepresenter(p.model, p.train, cg.Tracker(p.model, None, p.train)).fit(),
-    "same architecture": lambda p: Target(p.model, p.train, kernel=NTK(checkpoints=[nn.Linear(4, 3).state_dict()])).fit(),
+    "recorded no": lambda p: cg.TrackingRepresenter(
+        p.model, p.train, cg.Tracker(p.model, None, p.train)
+    ).fit(),
+    "same architecture": lambda p: Target(
+        p.model, p.train, kernel=NTK(checkpoints=[nn.Linear(4, 3).state_dict()])
+    ).fit(),
     "a solve per": lambda p: Target(p.model, p.train, kernel=Influence("cg")).self_influence(),
     "process group": lambda p: Target(p.model, p.train, distributed=True),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("message", REFUSED)

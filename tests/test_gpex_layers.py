@@ -1,5 +1,4 @@
 """GPEX on submodules, on other architectures and on text; substitution and joint training."""
-# ruff: noqa: E501
 
 import copy
 
@@ -17,15 +16,54 @@ from captum_gpex.errors import InputError
 
 LOOSE = {"atol": 1e-4, "rtol": 1e-3}
 ENDINGS = {
-    "last token": lambda: (Net(lambda m, x: m.a(m.e(x).cumsum(1).tanh())[:, -1], e=nn.Embedding(11, 8), a=nn.Linear(8, 3)), tokens()),
-    "maximum": lambda: (Net(lambda m, x: m.a(m.e(x).mT).amax(2), e=nn.Embedding(11, 8), a=nn.Conv1d(8, 3, 2)), tokens()),
-    "two branches": lambda: (Net(lambda m, x: m.a(x) + m.b(m.c(x).relu()), a=nn.Linear(4, 3), b=nn.Linear(8, 3), c=nn.Linear(4, 8)), floats(4)),
-    "skip": lambda: (Net(lambda m, x: x + m.b(m.a(x).relu()), a=nn.Linear(4, 8), b=nn.Linear(8, 4)), floats(4)),
-    "two towers": lambda: (Net(lambda m, x: (m.a(x[:, 0]) * m.b(x[:, 1])).sum(1), a=nn.Embedding(11, 4), b=nn.Embedding(11, 4)), tokens(2)),
-    "bare head": lambda: (Net(lambda m, x: m.a(x).relu() @ m.w, a=nn.Linear(4, 32), w=bare(32, 3)), floats(4)),
-    "enlarged mask": lambda: (nn.Sequential(nn.Conv2d(1, 1, 3, 2, 1), nn.Upsample(scale_factor=2, mode="bilinear"), nn.Sigmoid()), floats(1, 6, 6)),
-    "time-first head": lambda: (Net(lambda m, x: m.a(x.transpose(0, 1)).mean(0), a=nn.Linear(4, 3)), floats(3, 4)),
-}  # fmt: skip
+    "last token": lambda: (
+        Net(
+            lambda m, x: m.a(m.e(x).cumsum(1).tanh())[:, -1],
+            e=nn.Embedding(11, 8),
+            a=nn.Linear(8, 3),
+        ),
+        tokens(),
+    ),
+    "maximum": lambda: (
+        Net(lambda m, x: m.a(m.e(x).mT).amax(2), e=nn.Embedding(11, 8), a=nn.Conv1d(8, 3, 2)),
+        tokens(),
+    ),
+    "two branches": lambda: (
+        Net(
+            lambda m, x: m.a(x) + m.b(m.c(x).relu()),
+            a=nn.Linear(4, 3),
+            b=nn.Linear(8, 3),
+            c=nn.Linear(4, 8),
+        ),
+        floats(4),
+    ),
+    "skip": lambda: (
+        Net(lambda m, x: x + m.b(m.a(x).relu()), a=nn.Linear(4, 8), b=nn.Linear(8, 4)),
+        floats(4),
+    ),
+    "two towers": lambda: (
+        Net(
+            lambda m, x: (m.a(x[:, 0]) * m.b(x[:, 1])).sum(1),
+            a=nn.Embedding(11, 4),
+            b=nn.Embedding(11, 4),
+        ),
+        tokens(2),
+    ),
+    "bare head": lambda: (
+        Net(lambda m, x: m.a(x).relu() @ m.w, a=nn.Linear(4, 32), w=bare(32, 3)),
+        floats(4),
+    ),
+    "enlarged mask": lambda: (
+        nn.Sequential(
+            nn.Conv2d(1, 1, 3, 2, 1), nn.Upsample(scale_factor=2, mode="bilinear"), nn.Sigmoid()
+        ),
+        floats(1, 6, 6),
+    ),
+    "time-first head": lambda: (
+        Net(lambda m, x: m.a(x.transpose(0, 1)).mean(0), a=nn.Linear(4, 3)),
+        floats(3, 4),
+    ),
+}
 
 
 @pytest.mark.parametrize("name", sorted({*ARCHITECTURES, *ENDINGS} - {"mixes examples"}))

@@ -50,18 +50,43 @@ def branching(o, y):
 CASES = {
     "sum": ((3,), classes(), nn.CrossEntropyLoss(reduction="sum"), F.cross_entropy),
     "none": ((3,), classes(), nn.CrossEntropyLoss(reduction="none"), F.cross_entropy),
-    "function": ((3,), classes(), lambda o, y: -o.log_softmax(1).gather(1, y[:, None]).mean(), F.cross_entropy),
+    "function": (
+        (3,),
+        classes(),
+        lambda o, y: -o.log_softmax(1).gather(1, y[:, None]).mean(),
+        F.cross_entropy,
+    ),
     "weights": ((3,), classes(), nn.CrossEntropyLoss(WEIGHT), weighted),
-    "weights in a function": ((3,), classes(), lambda o, y: F.cross_entropy(o, y, WEIGHT), weighted),
-    "smoothing": ((3,), classes(), nn.CrossEntropyLoss(label_smoothing=0.2), nn.CrossEntropyLoss(label_smoothing=0.2)),
+    "weights in a function": (
+        (3,),
+        classes(),
+        lambda o, y: F.cross_entropy(o, y, WEIGHT),
+        weighted,
+    ),
+    "smoothing": (
+        (3,),
+        classes(),
+        nn.CrossEntropyLoss(label_smoothing=0.2),
+        nn.CrossEntropyLoss(label_smoothing=0.2),
+    ),
     "ignored": ((3,), ignored, None, nn.CrossEntropyLoss(reduction="sum")),
-    "soft labels": ((3,), lambda: torch.randn(N, 3).softmax(1), None, lambda o, y: F.cross_entropy(o, y.double())),
+    "soft labels": (
+        (3,),
+        lambda: torch.randn(N, 3).softmax(1),
+        None,
+        lambda o, y: F.cross_entropy(o, y.double()),
+    ),
     "hinge": ((3,), classes(), nn.MultiMarginLoss(), F.multi_margin_loss),
     "logit (n, 1), labels (n,)": ((1,), flags(), None, one_logit),
     "logit (n,), labels (n, 1)": ((), flags(1), None, one_logit),
     "float flags": ((1,), lambda: flags()().float(), nn.BCEWithLogitsLoss(), one_logit),
     "several labels": ((3,), lambda: flags(3)().float(), None, one_logit),
-    "positive weights": ((3,), flags(3), nn.BCEWithLogitsLoss(pos_weight=WEIGHT), lambda o, y: BCE(o, y.double(), pos_weight=WEIGHT)),
+    "positive weights": (
+        (3,),
+        flags(3),
+        nn.BCEWithLogitsLoss(pos_weight=WEIGHT),
+        lambda o, y: BCE(o, y.double(), pos_weight=WEIGHT),
+    ),
     "one value": ((1,), values(), None, squared),
     "counts": ((), classes(), None, squared),
     "many values": ((3,), values(3), None, squared),
@@ -70,7 +95,7 @@ CASES = {
     "classes first": ((3, 4), classes(4), None, F.cross_entropy),
     "classes last": ((4, 3), classes(4), None, lambda o, y: F.cross_entropy(o.mT, y)),
     "value maps": ((2, 2), values(2, 2), None, squared),
-}  # fmt: skip
+}
 
 
 def case(name):

@@ -93,9 +93,16 @@ def test_distilbert_under_the_trainer(lora, tmp_path):
             return (loss, outputs) if return_outputs else loss
 
     arguments = transformers.TrainingArguments(
-        tmp_path, per_device_train_batch_size=4, num_train_epochs=2, learning_rate=0.01, save_strategy="epoch",
-        remove_unused_columns=False, use_cpu=True, report_to=[], disable_tqdm=True,
-    )  # fmt: skip
+        tmp_path,
+        per_device_train_batch_size=4,
+        num_train_epochs=2,
+        learning_rate=0.01,
+        save_strategy="epoch",
+        remove_unused_columns=False,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
     trainer = Tracked(model, arguments, collate, [row | {"index": i} for i, row in enumerate(rows)])
     trainer.train()
 

@@ -27,7 +27,8 @@ p = trained()
 for name in NAMES:
     loss = {"loss_fn": p.loss} if name.startswith("tracin") else {}
     explainer = cg.load(f"{sys.argv[1]}/{name}", p.model, p.train, **loss)
-    torch.save([explainer.influence(p.test), explainer.self_influence()], f"{sys.argv[1]}/{name}.pt")
+    scores = [explainer.influence(p.test), explainer.self_influence()]
+    torch.save(scores, f"{sys.argv[1]}/{name}.pt")
 """
 
 

@@ -18,7 +18,7 @@ State = dict[str, Tensor]
 
 
 class Curvature(ABC):
-    """Applies `H⁻¹`, for `H = (1/n) Σ_i J_iᵀ W_i J_i + damping · I` and `W_i` the loss's Hessian."""
+    """Applies `H⁻¹`, for `H = mean(J_iᵀ W_i J_i) + damping · I` and `W_i` the loss's Hessian."""
 
     state: State
 

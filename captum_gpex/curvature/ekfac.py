@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -56,31 +56,7 @@ class EKFAC(Curvature):
     def solve(self, features: Features) -> Features:
         solved: dict[str, Factor] = {}
         for name, factor, bias in self._joined(features):
-            left, right, inverse = (
-                self.state.get(f"{name}:{k}") for k in ("left", "right", "inverse")
-            )
-            values = None
-            for start, part in self._rotated(name, factor, bias):
-                if isinstance(part, Lookup):
-                    rows = _turn(
-                        part.merged() * self.state[f"{name}:inverse"][part.index], right, back=True
-                    )
-                    solved[name] = Lookup(part.index, rows, part.shape[0])
-                    continue
-                if values is None:
-                    values = self.jacobian.like.new_empty(len(factor), *factor.shape)
-                    offsets = self.jacobian.like.new_empty(
-                        len(factor), factor.shape[0], part.shape[1] - factor.shape[1]
-                    )
-                for piece in part.parts(math.prod(part.shape)):
-                    turned, at = (
-                        _turn_both(piece.dense() * inverse, left, right, back=True),
-                        slice(start, start := start + len(piece)),
-                    )
-                    values[at], offsets[at] = turned.tensor_split([factor.shape[1]], 2)
-            if values is not None:
-                solved[name] = Dense(values)
-                solved |= {self._blocks[name]: Dense(offsets)} if self._blocks[name] else {}
+            solved |= self._solve_block(name, factor, bias)
         return Features(solved, features.scale)
 
     def quadratic(self, features: Features) -> Tensor:
@@ -121,6 +97,31 @@ class EKFAC(Curvature):
             if name in features.factors:
                 yield name, features.factors[name], features.factors.get(bias or "")
 
+    def _solve_block(self, name: str, factor: Factor, bias: Factor | None) -> dict[str, Factor]:
+        inverse = self.state[f"{name}:inverse"]
+        left, right = (None if b is None else b.T.contiguous() for b in self._basis(name))
+        if self._stays_sparse(factor, name):
+            _, table = next(self._rotated(name, factor, bias))
+            rows = _turn(table.merged() * inverse[table.index], right)
+            return {name: Lookup(table.index, rows, table.shape[0])}
+        height, width = factor.shape
+        values = inverse.new_empty(len(factor), height, width)
+        offsets = inverse.new_empty(len(factor), height, inverse.shape[1] - width)
+        for start, part in self._rotated(name, factor, bias):
+            for piece in part.parts(inverse.numel()):
+                turned = _turn_both(piece.dense() * inverse, left, right)
+                at = slice(start, start := start + len(piece))
+                values[at], offsets[at] = turned.tensor_split([width], 2)
+        joined = self._blocks[name]
+        return {name: Dense(values)} | ({} if joined is None else {joined: Dense(offsets)})
+
+    def _basis(self, name: str) -> tuple[Tensor | None, Tensor | None]:
+        return self.state.get(f"{name}:left"), self.state.get(f"{name}:right")
+
+    def _stays_sparse(self, factor: Factor, name: str) -> TypeGuard[Lookup]:
+        plain = self._basis(name)[0] is None and self._blocks[name] is None
+        return plain and isinstance(factor, Lookup)
+
     def _pass(self, task: str) -> Iterator[tuple[str, Factor, Factor | None, Tensor, Tensor]]:
         # One random row an example serves, unless all of them cost next to nothing.
         work = len(self.sample) * self.context.outputs[0].numel() * self.jacobian.size
@@ -150,9 +151,9 @@ class EKFAC(Curvature):
             yield "right", factor.values * weight
         elif isinstance(factor, Outer):
             yield "left", factor.left * weight
-            # Many positions give a good basis from few examples: 256, and 32 vectors a dimension.
-            needed = max(256, 32 * factor.shape[1] // factor.positions)
-            chosen = (indices * 2654435761 >> 8) % max(1, len(self.sample) // needed) == 0
+            # Many positions give a good basis from few examples: 128, and 16 vectors a dimension.
+            needed = max(128, 16 * factor.shape[1] // factor.positions)
+            chosen = indices * 2654435761 % 2**32 / 2**32 < needed / len(self.sample)
             factor = factor if chosen.all() else factor[chosen]
             for part in factor.parts(factor.positions * factor.shape[1]) if len(factor) else ():
                 yield "right", self._inputs(name, part)
@@ -171,8 +172,8 @@ class EKFAC(Curvature):
 
     def _rotated(self, name: str, factor: Factor, bias: Factor | None) -> Iterator[tuple[int, Any]]:
         """Runs of the block's gradients in its eigenbasis, each with its first position."""
-        left, right = self.state.get(f"{name}:left"), self.state.get(f"{name}:right")
-        if isinstance(factor, Lookup) and left is None and self._blocks[name] is None:
+        left, right = self._basis(name)
+        if self._stays_sparse(factor, name):
             yield 0, Lookup(factor.index, _turn(factor.values, right), factor.shape[0])
             return
         # Turning the factors is cheaper for few positions. It needs the bias to be the sum of the
@@ -204,18 +205,14 @@ def _eigenvectors(covariance: Tensor, like: Tensor) -> Tensor:
     return basis
 
 
-def _turn(vectors: Tensor, basis: Tensor | None, back: bool = False) -> Tensor:
-    """The last axis in the basis, or out of it."""
-    if basis is None:
-        return vectors
-    return product(vectors.flatten(0, -2), basis.T if back else basis).view(vectors.shape)
+def _turn(vectors: Tensor, basis: Tensor | None) -> Tensor:
+    """The last axis in the basis."""
+    return vectors if basis is None else product(vectors.flatten(0, -2), basis).view(vectors.shape)
 
 
-def _turn_both(
-    matrices: Tensor, left: Tensor | None, right: Tensor | None, back: bool = False
-) -> Tensor:
-    turned = _turn(matrices, right, back)
-    return turned if left is None else (left.T if back else left) @ turned
+def _turn_both(matrices: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+    turned = _turn(matrices, right)
+    return turned if left is None else left @ turned
 
 
 def _add_squares(total: Tensor, factor: Factor, weights: Tensor) -> None:

@@ -30,7 +30,7 @@ class History:
         return spaced([each for each in candidates if 0.3 < self._cosine(each) < 1 - 1e-9], most)
 
     def rewound(self, names: list[str], count: int) -> list[Weights]:
-        """Up to `count` copies of the matrices among `names`, with weak directions shrunk, and noise.
+        """Up to `count` noisy copies of the matrices among `names`, with weak directions shrunk.
 
         Training learns a matrix's strong singular directions first and memorises single examples
         in the weak ones, so `σ ← σ (σ / σ_max)^exponent` resembles going back in time. The noise

@@ -57,7 +57,7 @@ class Ledger:
         if name not in self.totals():
             raise InputError(
                 f"The tracker has recorded no {name}. Train with `for batch in tracker:` or call "
-                "`tracker.record(indices, outputs)`; losses also need labels, and may need `loss_fn`."
+                "`tracker.record(indices, outputs)`; losses need labels, and may need `loss_fn`."
             )
         return self._totals[name]
 
@@ -94,8 +94,9 @@ class Ledger:
             if (wrong := ((labels - expected).abs() > 1e-5 * expected.abs()).any(1)).any():
                 raise InputError(
                     f"Training example {int(batch.indices[wrong][0])} has the label "
-                    f"{labels[wrong][0].tolist()}, but the tracker saw {expected[wrong][0].tolist()}. "
-                    "Pass the set that it tracked, in the same order, or its twin without augmentation."
+                    f"{labels[wrong][0].tolist()}, but the tracker saw "
+                    f"{expected[wrong][0].tolist()}. Pass the set that it tracked, in the same "
+                    "order, or its twin without augmentation."
                 )
 
     def _book(self, entries: Sequence[Entry], rates: Sequence[Tensor | float]) -> None:

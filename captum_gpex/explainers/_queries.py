@@ -95,7 +95,8 @@ class Targets:
         )
         if count and len(self.index) not in (1, count):
             raise InputError(
-                f"{name} has {len(self.index)} entries for {count} queries; expected one, or one each."
+                f"{name} has {len(self.index)} entries for {count} queries; expected one, or "
+                "one each."
             )
 
     def positions(self, batch: Batch, outputs: Tensor) -> Tensor:

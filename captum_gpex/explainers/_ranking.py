@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from numbers import Integral
+from typing import TypeAlias
 
 import torch
 from captum.influence._utils.common import KMostInfluentialResults
@@ -10,7 +11,7 @@ from torch import Tensor
 from .._data import TrainSet
 from ..errors import InputError
 
-TopK = KMostInfluentialResults
+TopK: TypeAlias = KMostInfluentialResults
 Chunks = Iterable[tuple[Tensor, Tensor]]  # positions in the training set, and (queries, those)
 
 

@@ -111,7 +111,7 @@ class Scorer:
         return (plus - minus) * a * b / 4
 
     def neighbors(self, queries: Queries, targets: Targets, k: int) -> TopK:
-        """The top `k` by the normalised kernel, with one store for each output that is asked for."""
+        """The top `k` by the normalised kernel, with a store for each output asked for."""
         found: list[Tensor] = []
 
         def direction(term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:

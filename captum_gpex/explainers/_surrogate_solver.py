@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from scipy.optimize import brentq
@@ -82,6 +83,9 @@ def solve(
     def residual(point: Tensor) -> Tensor:
         return loss.gradient(point[1] + offset, targets) / n + l2 * point[0]
 
+    def slope(point: Tensor, direction: Tensor, length: float) -> float:
+        return float((residual(point + length * direction) * direction[1]).sum())
+
     point = targets.new_zeros(2, *targets.shape)
     gradient = paired(residual(point))
     history: list[tuple[Tensor, Tensor]] = []
@@ -97,12 +101,7 @@ def solve(
         direction = precondition(direction)
         for (step, change), share in zip(history, reversed(shares)):
             direction = direction + (share - dot(change, direction) / dot(step, change)) * step
-        length = _line_search(
-            lambda t: float(
-                torch.vdot(residual(point + t * direction).flatten(), direction[1].flatten())
-            )
-        )
-        if not length:
+        if not (length := _line_search(partial(slope, point, direction))):
             if not history:
                 break
             history = []

@@ -44,7 +44,8 @@ class Explainer(DataInfluence):
         kernel: "last_layer", "ntk", "influence" or a `Kernel`.
         loss_fn: The training loss, `loss_fn(outputs, labels)`, with any reduction. By default
             cross-entropy, binary cross-entropy or mean squared error, as the labels say.
-        batch_size: The most examples in one pass. It changes no score.
+        batch_size: The most examples in one pass; by default 256, or 2,048 of a `TensorDataset`.
+            The memory budget may lower it. It changes no score.
         seed: Seeds whatever fitting samples.
         memory_budget: Bytes for batches, queries and kept features. By default 4 GiB.
         distributed: Shard the training set over the ranks of `torch.distributed`. Every rank
@@ -54,6 +55,7 @@ class Explainer(DataInfluence):
     _layer: Layer | None = None  # a submodule whose output is explained in place of the model's
     _local = False  # whether `α` comes from the outputs at each term's own weights
     _local_queries = False  # and `s` in `influence`
+    _index: ProjectedIndex | None = None
     _saved: tuple[str, ...] = ()  # the subclass's attributes that `save` keeps and `repr` shows
 
     def __init__(
@@ -63,7 +65,7 @@ class Explainer(DataInfluence):
         kernel: Kernel | str,
         *,
         loss_fn: LossFunction | None = None,
-        batch_size: int = 256,
+        batch_size: int | None = None,
         seed: int = 0,
         memory_budget: float | None = None,
         distributed: bool = False,
@@ -105,7 +107,7 @@ class Explainer(DataInfluence):
             aggregate: Sum over the queries, as if they were one.
 
         Returns:
-            Scores (queries, training examples), or `(indices, influence_scores)`, each (queries, k).
+            Scores (queries, training examples), or `(indices, influence_scores)` (queries, k).
         """
         _ranking.check_k(k)
         with self._session(show_progress):
@@ -282,7 +284,7 @@ class Explainer(DataInfluence):
         compute = partial(self._scorer.embed, direction=self._importance, local=self._local)
         self._store = Store(self._train, compute, self._context.budget, "Scoring")
         self._state = self._fit() if states is None else states[-1]
-        self._index: ProjectedIndex | None = None
+        self._index = None
         self._fitted = self._probed
 
     def _score(
@@ -361,5 +363,6 @@ class Explainer(DataInfluence):
         """An unfitted explainer from its saved `settings` and the base class's arguments."""
         explainer = cls.__new__(cls)
         Explainer.__init__(explainer, model, data, **options)
-        vars(explainer).update({name: settings[name] for name in cls._saved})
+        for name in cls._saved:
+            setattr(explainer, name, settings[name])
         return explainer

@@ -36,7 +36,7 @@ def recommended(
     checkpoints: Checkpoints | None = None,
     **options: Any,
 ) -> Recommended:
-    """The most accurate explainer of this package, with nothing to tune. Its `repr` says its choices.
+    """The package's most accurate explainer, with nothing to tune. Its `repr` says what it chose.
 
     It sums tempered influence functions over the final weights and several earlier ones. Those
     come from `tracker`, or from `checkpoints`, or else are imitated from the final weights.
@@ -63,8 +63,8 @@ class Recommended(Explainer):
     `α_ci` is the tempered residual `r_ci = −L′(f_c(x_i) / T_c, y_i)` over `n`. For a classifier its
     size becomes `|r_ci|^½ d_i^¾`, with `d_i` the example's tracked importance or mean residual.
 
-    `self_influence` is `Σ_c w_c r_ciᵀ K_c r_ci / n`. The final loss gradient, which is near zero for
-    a memorised wrong label, does not enter it.
+    `self_influence` is `Σ_c w_c r_ciᵀ K_c r_ci / n`. The final loss gradient, which is near zero
+    for a memorised wrong label, does not enter it.
     """
 
     _saved = ("history", "_local")
@@ -164,7 +164,8 @@ def _layers(context: Context) -> list[str] | None:
     jacobian = Jacobian(network, network.parameter_names())
     with jacobian.graph(context.probe) as graph:
         names = graph.execution_order()
-    chosen, size, memory = [], 0, 0
+    chosen: list[str] = []
+    size = memory = 0
     for name in reversed(names):
         height, width = jacobian.shapes[name]
         size += height * width

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 from .._batch import Batch
 from .._context import positive
 from .._tensors import rows, wide
-from ..kernels import NTK, Kernel
+from ..kernels import NTK, Features, Kernel
 from ..kernels.base import State
 from ._kernel_matrix import KernelMatrix, as_row, evaluate
 from ._surrogate_solver import solve
@@ -79,5 +79,5 @@ class SurrogateDerivative(KernelMachine):
         term = self._terms[0]
         network = term.context.network
         with network.in_place():
-            theta = torch.cat([wide(network.named[name]).flatten() for name in term.shapes])
-        return rows(wide(network(batch))) - term.evaluate(batch, as_row(term, theta[None]))
+            theta = Features.of({name: network.named[name][None] for name in term.shapes})
+        return rows(wide(network(batch))) - term.evaluate(batch, theta)

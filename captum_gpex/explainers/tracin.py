@@ -11,7 +11,8 @@ from .._batch import Batch
 from .._checkpoints import Checkpoints, LoadFunction, load_checkpoint, natural_order
 from .._loss import Loss
 from .._loss_values import LossFunction
-from ..kernels import NTK, Kernel
+from .._tensors import wide
+from ..kernels import NTK, Features, Kernel
 from ..kernels.base import AtCheckpoints
 from ..kernels.last_layer import Activations
 from ._queries import Queries
@@ -36,8 +37,8 @@ class _TracIn(Explainer):
         test_loss_fn: LossFunction | None,
     ) -> None:
         # The batch size changes no score, so Captum's default of one need not be slow.
-        size = 256 if batch_size in (None, 1) else batch_size
-        super().__init__(model, train_dataset, kernel, loss_fn=loss_fn, batch_size=size)  # type: ignore[arg-type]
+        size = None if batch_size == 1 else batch_size
+        super().__init__(model, train_dataset, kernel, loss_fn=loss_fn, batch_size=size)
         self.test_loss_fn, self.checkpoints_load_func = test_loss_fn, kernel.load
         self.checkpoints = kernel.checkpoints
 
@@ -137,11 +138,7 @@ class TracInCP(_TracIn):
             )
             parts = [
                 torch.cat(
-                    [
-                        (f * -t.weight).flatten(t.shapes).to(self._dtype)
-                        for t, f in zip(self._terms, block)
-                    ],
-                    1,
+                    [_gradients(*pair).to(self._dtype) for pair in zip(self._terms, block)], 1
                 )
                 for block in ([summed(blocks)] if aggregate else blocks)
             ]
@@ -179,3 +176,14 @@ class TracInCPFast(_TracIn):
         )
         super().__init__(model, train_dataset, kernel, loss_fn, batch_size, test_loss_fn)
         self.final_fc_layer = self._network.module(final_fc_layer)
+
+
+def _gradients(term: Any, descent: Features) -> Tensor:
+    """The loss gradients times the term's rate, flattened as the parameters are."""
+    parts = [
+        descent.factors[name].shaped(parameter.shape).reshape(len(descent), -1)
+        if name in descent.factors
+        else parameter.new_zeros(len(descent), parameter.numel())
+        for name, parameter in term.jacobian.parameters.items()
+    ]
+    return wide(torch.cat(parts, 1)) * (-term.weight * descent.scale[:, None])

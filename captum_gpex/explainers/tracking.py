@@ -141,8 +141,8 @@ def check_tracker(tracker: Tracker, context: Context) -> None:
     require_finite(importance, torch.arange(len(importance)), what)
     if importance.shape[1] != width:
         raise InputError(
-            f"The tracker saw {importance.shape[1]} outputs; this model has {width}. Pass the model "
-            "that was trained."
+            f"The tracker saw {importance.shape[1]} outputs; this model has {width}. Pass the "
+            "model that was trained."
         )
     tracker._ledger.require_match(context.train)
     # Cross-entropy always pushes an example's own class up. This holds even if no labels were

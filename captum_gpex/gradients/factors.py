@@ -1,13 +1,13 @@
 """One parameter's per-example gradients, in whichever form is cheapest to hold and multiply.
 
-A parameter is seen as a matrix: its first axis by all the others.
+A parameter is seen as a matrix: its first axis by all the others, with the second of them last.
+A convolution's input channels then lie side by side, which is how patches are cut fastest.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,6 @@ from torch import Tensor
 from .._tensors import product
 
 _SCRATCH = 2**22  # elements of one temporary on a CPU: small ones are reused, large ones fault in
-_IN_CACHE = 4  # how much smaller still those of a convolution should be
 
 
 class Factor:
@@ -36,6 +35,11 @@ class Factor:
     def dense(self) -> Tensor:
         """The matrices, (examples, *shape)."""
         raise NotImplementedError
+
+    def shaped(self, shape: Sequence[int]) -> Tensor:
+        """`dense` in a parameter's own shape, (examples, *shape)."""
+        values = self.dense().reshape(len(self), *shape[:1], *shape[2:], *shape[1:2])
+        return values.movedim(-1, 2) if len(shape) > 2 else values
 
     def write(self, target: Tensor) -> Tensor:
         """`dense`, into a given tensor."""
@@ -95,9 +99,10 @@ class Factor:
 
 
 class Dense(Factor):
-    """The matrices themselves."""
+    """The matrices themselves, given as such or in the parameter's shape."""
 
     def __init__(self, values: Tensor) -> None:
+        values = values.movedim(2, -1) if values.ndim > 3 else values
         rows = values.shape[1] if values.ndim > 1 else 1
         self.values = values.reshape(values.shape[0], rows, -1)
         self.shape, self.tensors = (rows, self.values.shape[2]), (self.values,)
@@ -207,86 +212,6 @@ class Outer(Factor):
         moved = product(self.right.flatten(0, 1), values.flatten(0, 1))
         moved = moved.view(len(self), self.positions, len(values), -1)
         return (moved @ self.left[..., None]).sum((1, 3)).T
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """How a convolution slides its kernel."""
-
-    kernel: Sequence[int]
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    groups: int = 1
-
-    def options(self) -> tuple[Any, ...]:
-        """The trailing arguments of `torch.convolution`."""
-        return self.stride, self.padding, self.dilation, False, [0] * len(self.kernel), self.groups
-
-    def weight_gradient(self, delta: Tensor, inputs: Tensor) -> Tensor:
-        """The gradient by the weight, summed over the batch."""
-        shape = (delta.shape[1], inputs.shape[1] // self.groups, *self.kernel)
-        weight, wanted = delta.new_empty(1).expand(shape), (False, True, False)
-        backward = torch.ops.aten.convolution_backward
-        return backward(delta, inputs, weight, None, *self.options(), wanted)[1]
-
-
-class Convolution(Outer):
-    """An `Outer` of output gradients and input patches, which are cut out only when needed."""
-
-    def __init__(self, delta: Tensor, inputs: Tensor, geometry: Geometry) -> None:
-        self.delta, self.inputs, self.geometry = delta, inputs, geometry
-        self.tensors, self.positions = (delta, inputs), math.prod(delta.shape[2:])
-        width = inputs.shape[1] // geometry.groups * math.prod(geometry.kernel)
-        self.shape = (delta.shape[1], width)
-
-    def __getitem__(self, index: Any) -> Convolution:
-        return Convolution(self.delta[index], self.inputs[index], self.geometry)
-
-    @property
-    def left(self) -> Tensor:  # type: ignore[override]
-        return self.delta.flatten(2).mT
-
-    @property
-    def right(self) -> Tensor:  # type: ignore[override]
-        g, axes = self.geometry, len(self.geometry.kernel)
-        patches = F.pad(self.inputs, [side for pad in reversed(g.padding) for side in (pad, pad)])
-        for axis, (size, stride, gap) in enumerate(zip(g.kernel, g.stride, g.dilation)):
-            patches = patches.unfold(2 + axis, gap * (size - 1) + 1, stride)[..., ::gap]
-        order = (0, 1, *range(2 + axes, 2 + 2 * axes), *range(2, 2 + axes))
-        return patches.permute(order).reshape(len(self), -1, self.positions).mT
-
-    def dense(self) -> Tensor:
-        return self.write(self.delta.new_empty(len(self), *self.shape))
-
-    def write(self, values: Tensor) -> Tensor:  # type: ignore[override]
-        by_patches = self.geometry.groups == 1 and (
-            self.positions <= 16 or self.inputs.shape[1] < 8
-        )
-        moved = self.positions * self.shape[1] if by_patches else self._numel() // len(self)
-        start = 0
-        for part in self.parts(_IN_CACHE * (moved + math.prod(self.shape))):
-            target, start = values[start : start + len(part)], start + len(part)
-            if by_patches:
-                Outer.write(part, target)
-            else:  # one convolution, with a group for each example
-                each = replace(self.geometry, groups=len(part) * self.geometry.groups)
-                delta, inputs = part.delta.flatten(0, 1)[None], part.inputs.flatten(0, 1)[None]
-                target.copy_(each.weight_gradient(delta, inputs).reshape(target.shape))
-        return values
-
-    def combine(self, weights: Tensor) -> Tensor:
-        if len(weights) > 1:
-            return super().combine(weights)
-        delta = self.delta * weights.view(-1, *[1] * (self.delta.ndim - 1))
-        return self.geometry.weight_gradient(delta, self.inputs).reshape(1, *self.shape)
-
-    def _by_tangent(self, values: Tensor) -> Tensor:
-        if self.positions == 1:
-            return super()._by_tangent(values)
-        weight = values.reshape(-1, self.inputs.shape[1], *self.geometry.kernel)
-        moved = torch.convolution(self.inputs, weight, None, *self.geometry.options())
-        return (moved.unflatten(1, (len(values), -1)) * self.delta[:, None]).flatten(2).sum(2).T
 
 
 class Lookup(Factor):

@@ -146,7 +146,7 @@ class Graph:
         products = {homes[name] for name in matrices if name in homes}
 
         def followed(place: int) -> bool:
-            stack, seen = [place], set()
+            stack, seen = [place], set[int]()
             while stack:
                 fresh = {consumer for consumer, _ in self.consumers[stack.pop()]} - seen
                 if fresh & products:

@@ -86,7 +86,7 @@ class Jacobian:
             try:  # vᵀJw is linear in v, so its gradient by v is Jw
                 found = self._backward(outputs, v, create_graph=True)
                 total: Any = sum(
-                    (found[name] * factor.dense().view_as(found[name])).sum()
+                    (found[name] * factor.shaped(found[name].shape)).sum()
                     for name, factor in row.factors.items()
                     if name in found
                 )
@@ -143,7 +143,7 @@ class Jacobian:
         if use.path == "transposed" and type(factor) is Outer:
             return Outer(factor.right, factor.left)
         # The chain rule carries each example's gradient from the operand back to the parameter.
-        values = factor.dense().reshape(graph.examples, *shape).to(delta.dtype)
+        values = factor.shaped(shape).to(delta.dtype)
         parameter = self.parameters[name]
 
         def back(gradient: Tensor) -> Tensor:

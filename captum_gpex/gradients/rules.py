@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from .._tensors import at_least_single
-from .factors import Convolution, Dense, Factor, Geometry, Lookup, Outer, add
+from .convolution import Convolution, Geometry
+from .factors import Dense, Factor, Lookup, Outer, add
 
 Node = Any  # torch.autograd.graph.Node, whose saved attributes depend on the operation
 
@@ -125,8 +126,10 @@ def _convolution(node: Node, delta: Tensor, split: Split, operand: Sequence[int]
     outputs, inputs = split(delta), split(node._saved_input)
     if node._saved_transposed:
         outputs, inputs = inputs, outputs
-    frames = [Convolution(*pair, geometry) for pair in zip(outputs.unbind(1), inputs.unbind(1))]
-    return add(frames if geometry.groups == 1 else [Dense(frame.dense()) for frame in frames])
+    frames = list(zip(outputs.unbind(1), inputs.unbind(1)))
+    if geometry.groups > 1:
+        return add([geometry.weight_gradients(*frame) for frame in frames])
+    return add([Convolution(*frame, geometry) for frame in frames])
 
 
 def _embedding_axes(node: Node, output: Sequence[int], operand: Sequence[int]) -> Sequence[int]:

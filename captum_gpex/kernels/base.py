@@ -189,7 +189,7 @@ class Sum(_Compound):
 
 
 class AtCheckpoints(_Compound):
-    """A kernel summed over checkpoints. With a `load` function, weighted by the rates it returns."""
+    """A kernel summed over checkpoints. With a `load` function, weighted by its rates."""
 
     def __init__(
         self, kernel: Kernel, checkpoints: Checkpoints, load: LoadFunction | None = None

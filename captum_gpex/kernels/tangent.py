@@ -45,8 +45,8 @@ class NTK(JacobianKernel):
     """The tangent kernel `K(x, z) = J(x) J(z)ᵀ`, with `J` the Jacobian by the parameters.
 
     Args:
-        layers: Submodules, or names of submodules or parameters. By default every trainable parameter counts,
-            or every parameter if none is trainable.
+        layers: Submodules, or names of submodules or parameters. By default every trainable
+            parameter counts, or every parameter if none is trainable.
         checkpoints: State dicts, files or a folder. The kernel is then the sum of the kernels at
             those weights, in place of the one at the model's own.
         frozen: Count frozen parameters too.
