@@ -73,7 +73,7 @@ class TextCNN(nn.Module):
         self.convolutions = nn.Sequential(
             *(nn.Conv1d(dim, width, 5, padding=2), nn.ReLU()),
             *(nn.Conv1d(width, width, 5, padding=2), nn.ReLU()),
-            *(nn.Conv1d(width, width, 5, padding=2), nn.ReLU()),
+            nn.Conv1d(width, width, 5, padding=2),  # a ReLU here would die for one whole class
         )
         self.head = nn.Linear(width, classes)
 
