@@ -15,6 +15,10 @@ class Measured(NamedTuple):
     mib: float
     value: Any
 
+    @property
+    def memory(self):
+        return f"{self.mib:,.0f}"
+
 
 def measure(call, patience=2.0):
     """The median of up to nine calls, as many as start within `patience` seconds."""
@@ -35,3 +39,9 @@ def measure(call, patience=2.0):
     finally:
         done.set()
     return Measured(median(times), (max(resident) - resident[0]) / 2**20, value)
+
+
+def benchmarked(benchmark, call, rounds=1):
+    """`measure`, with the calls made through pytest-benchmark."""
+    found = measure(lambda: benchmark.pedantic(call, rounds=rounds), patience=0)
+    return found._replace(seconds=benchmark.stats["median"])

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import captum_gpex as cg
 from benchmarks import peers
-from benchmarks.measure import measure
+from benchmarks.measure import benchmarked, measure
 from benchmarks.speed_models import EXPLAINERS, MODELS, last_layer, prepared
 
 # Captum's fastest of 16 to 1,024. kronfluence's time hardly depends on it.
@@ -87,12 +87,6 @@ RACES = [
 AGREEMENT = {captum: 0.9999, captum_fast: 0.9999, kronfluence: 0.5, dattri: 0.5}
 
 
-def ours(benchmark, call, rounds=1):
-    """`measure`, with the calls made through pytest-benchmark."""
-    found = measure(lambda: benchmark.pedantic(call, rounds=rounds), patience=0)
-    return found._replace(seconds=benchmark.stats["median"])
-
-
 @cache
 def peer_result(name, peer, call):
     return measure(lambda: CALLS[call](peer(name), prepared(name)[1]))
@@ -108,7 +102,7 @@ def test_race(benchmark, report, name, explainer, peer, call):
     (trained, test_set), one_pass = prepared(name), floor(name)
     fitted = EXPLAINERS[explainer](trained).fit() if call == "1 query" else None
     rounds = 9 if name in LIGHT else 1 if peer is kronfluence else 3
-    own = ours(
+    own = benchmarked(
         benchmark, lambda: CALLS[call](fitted or EXPLAINERS[explainer](trained), test_set), rounds
     )
     other = peer_result(name, peer, call)
@@ -121,7 +115,7 @@ def test_race(benchmark, report, name, explainer, peer, call):
         "Peer (s)": f"{other.seconds:.3g}",
         "Ratio": f"**{other.seconds / own.seconds:.1f}×**",
         "Floors": f"{own.seconds / one_pass:.2g}",
-        "MiB, ours / peer": f"{own.mib:,.0f} / {other.mib:,.0f}",
+        "MiB, ours / peer": f"{own.memory} / {other.memory}",
         "Correlation": f"{agreement:.4f}",
     }
     report(f"{name}: {explainer}, {call}", cells)
@@ -131,9 +125,9 @@ def test_race(benchmark, report, name, explainer, peer, call):
 @pytest.mark.parametrize("explainer", EXPLAINERS)
 @models
 def test_calls(benchmark, report, name, explainer):
-    """`fit`, then each call on the fitted explainer. 1,000 queries are left out where 100 are slow."""
+    """`fit`, then each call on the fitted explainer. No 1,000 queries where 100 are slow."""
     (trained, test_set), one_pass = prepared(name), floor(name)
-    fit = ours(benchmark, lambda: EXPLAINERS[explainer](trained).fit())
+    fit = benchmarked(benchmark, lambda: EXPLAINERS[explainer](trained).fit())
     found = {"fit": fit}
     for call, run in CALLS.items():
         if call != "1,000 queries" or found["100 queries"].seconds < 5:

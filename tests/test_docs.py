@@ -32,7 +32,7 @@ def readme_names():
     return {"model": model, "train_set": train_set, "test_set": test_set, "x": x, "y": y}
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     given = {"torch": torch, "cg": cg} | copy.deepcopy(readme_names())

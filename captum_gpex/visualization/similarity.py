@@ -58,9 +58,9 @@ def plot_similarity(
         for ax, image, sides in ((middle, shown[place], pair), (bottom, own, pair[::-1])):
             heat = _parts.channels_last(explain(*sides, target)[0]).sum(2)
             heat = heat - heat.median()
-            limit = float(heat.abs().max()) or 1.0
-            _parts.draw(ax, 0.4 + 0.6 * image.mean(2, keepdim=True).expand_as(image))
-            strength = (heat.abs() / limit).sqrt().numpy() * 0.8
+            limit = float(heat.abs().flatten().quantile(0.98)) or float(heat.abs().max()) or 1.0
+            _parts.draw(ax, 1 - 0.4 * image.mean(2, keepdim=True).expand_as(image))
+            strength = (heat.abs() / limit).clamp(max=1).sqrt().numpy() * 0.8
             ax.imshow(
                 heat.numpy(),
                 cmap="bwr",
