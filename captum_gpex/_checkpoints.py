@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -63,9 +64,14 @@ def read_checkpoint(
     """
     own = {k: v for k, v in unwrap(model).state_dict(keep_vars=True).items() if torch.is_tensor(v)}
     if load is not None and load is not load_checkpoint:
-        with swapped([(tensor, tensor.detach().clone()) for tensor in own.values()]):
+        with ExitStack() as stack:
+            stack.enter_context(swapped([(t, t.detach().clone()) for t in own.values()]))
+            tables: list[Any] = [t for m in model.modules() for t in (m._parameters, m._buffers)]
+            for table in tables:
+                if isinstance(table, dict):  # `assign=True` puts other tensors in their places
+                    stack.callback(table.update, dict(table))
             rate = load(model, checkpoint)
-            weights = {name: tensor.detach() for name, tensor in own.items()}
+            weights = {k: v for k, v in unwrap(model).state_dict().items() if k in own}
         if not isinstance(rate, int | float | Tensor):
             raise InputError(f"checkpoints_load_func returned {rate!r}; expected a learning rate.")
         return weights, float(rate)

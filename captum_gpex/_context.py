@@ -14,7 +14,7 @@ from ._batch import Batch
 from ._budget import Budget
 from ._data import TrainSet, contents
 from ._loss import Loss
-from ._loss_default import default_loss
+from ._loss_default import default_loss, require_suited
 from ._loss_values import LossFunction
 from ._network import Network, Weights
 from ._tensors import close, require_finite, wide
@@ -80,7 +80,8 @@ class Context:
         labels = self.probe.require_labels()
         loss_fn = self.loss_fn
         if loss_fn is None:
-            many = self._sample.require_labels()
+            many = self.train.labels()
+            many = self._sample.require_labels() if many is None else many
             sample = many if many.shape[1:] == labels.shape[1:] else labels
             loss_fn = default_loss(self.outputs, sample, self._ends_in_probabilities())
         return Loss(loss_fn, self.outputs, labels)
@@ -89,6 +90,8 @@ class Context:
         self, batch: Batch, outputs: Tensor, temperature: float = 1.0, loss: Loss | None = None
     ) -> Tensor:
         """`−L′(outputs / temperature)` for a labelled batch, checked to be finite."""
+        if loss is None and self.loss_fn is None and batch.role != "query":
+            require_suited(self.loss.per_example.loss_fn, outputs, batch)
         gradient = (loss or self.loss).gradient(outputs, batch.require_labels(), temperature)
         return -require_finite(gradient, batch.indices, f"the loss gradient of {batch.role} {{}}")
 
@@ -183,18 +186,19 @@ class Context:
         That layout is used if it changes nothing; a `view` after a convolution refuses it.
         """
         network = self.network
-        name = next((name for name, p in network.named.items() if p.ndim == 4), None)
-        if name is None or network.device.type != "cpu":
+        if network.device.type != "cpu" or all(p.ndim != 4 for p in network.named.values()):
             return
+        names = network.parameter_names(frozen=True)
 
         def results() -> tuple[Tensor, Tensor]:
-            with network.in_place([name]):
-                outputs = network.forward(self.probe[:2])
-                return outputs, torch.autograd.grad(outputs.square().sum(), network.named[name])[0]
+            with network.in_place(names):
+                outputs, by = network.forward(self.probe[:2]), [network.named[n] for n in names]
+                found = torch.autograd.grad(outputs.square().sum(), by, materialize_grads=True)
+            return outputs, torch.stack([gradient.norm().float() for gradient in found])
 
         try:
             usual, network.channels_last = results(), True
-            network.channels_last = all(map(close, results(), usual))
+            network.channels_last = all(map(close, results(), usual)) and network.channels_last
         except Exception:
             network.channels_last = False
 

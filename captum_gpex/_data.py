@@ -83,6 +83,13 @@ class TrainSet:
             batches = tqdm(batches, desc=task, total=len(parts), unit="batch")
         return iter(batches)
 
+    def labels(self) -> Tensor | None:
+        """Every label, if that takes no reading."""
+        if len(self._columns) < 2:
+            return None
+        labels = self._columns[-1]
+        return labels if self._positions is None else labels[self._positions]
+
     def spread(self, count: int) -> Tensor:
         """Up to `count` positions spread over the whole set, the same on every rank."""
         if count >= len(self):

@@ -3,12 +3,15 @@
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+explaining = ContextVar("explaining", default=False)  # whether a pass is ours, not the user's
 
 
 @contextmanager
@@ -20,6 +23,7 @@ def isolated(model: nn.Module) -> Iterator[None]:
     modules = list(model.modules())
     devices = {tensor.device for tensor in model.parameters()}
     with ExitStack() as stack:
+        stack.callback(explaining.reset, explaining.set(True))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng([d for d in devices if d.type == "cuda"]))
@@ -29,8 +33,8 @@ def isolated(model: nn.Module) -> Iterator[None]:
             stack.enter_context(torch.autocast(kind, enabled=False))
         _plain_kernels(stack, recurrent=any(isinstance(m, nn.RNNBase) for m in modules))
         if any(module.training for module in modules):
-            stack.callback(_set_modes, model, [(module, module.training) for module in modules])
-            model.eval()
+            stack.callback(_set_modes, model, model.training, [(m, m.training) for m in modules])
+            _set_modes(model, False, [])
         # A forward pass may write to buffers, and renormalises an embedding with `max_norm`.
         written = [m.weight for m in modules if getattr(m, "max_norm", None) is not None]
         for module in modules:
@@ -53,8 +57,16 @@ def swapped(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
             tensor.data = values
 
 
-def _set_modes(model: nn.Module, modes: list[tuple[nn.Module, bool]]) -> None:
-    model.train(modes[0][1])  # for models that override `train`
+def eager() -> AbstractContextManager:
+    """Runs compiled modules as they were written."""
+    if "torch._dynamo" not in sys.modules:  # then nothing is compiled, and the import is slow
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
+def _set_modes(model: nn.Module, mode: bool, modes: list[tuple[nn.Module, bool]]) -> None:
+    with suppress(NotImplementedError):  # an exported model keeps the mode it was exported in
+        model.train(mode)  # models may override it
     for module, training in modes:
         module.training = training
 
@@ -77,5 +89,4 @@ def _plain_kernels(stack: ExitStack, recurrent: bool) -> None:
         change(backends.cudnn, "enabled", False)
     stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
     backends.mha.set_fastpath_enabled(False)
-    if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and the import is slow
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    stack.enter_context(eager())

@@ -150,7 +150,7 @@ class Loss:
             if not gradient.requires_grad:
                 return torch.zeros_like(vector)
             options = {"retain_graph": True, "materialize_grads": True}
-            return rows(torch.autograd.grad(gradient, outputs, vector, **options)[0])  # type: ignore[arg-type]
+            return rows(torch.autograd.grad(gradient, outputs, vector, **options)[0])
 
         ramp = torch.arange(1, gradient.shape[1] + 1).to(gradient).expand_as(gradient).detach()
         diagonal = times(torch.ones_like(ramp))

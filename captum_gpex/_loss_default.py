@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._batch import Batch
 from ._loss_values import LossFunction
 from ._tensors import rows
 from .errors import InputError
@@ -41,6 +42,21 @@ def default_loss(outputs: Tensor, labels: Tensor, probabilities: bool) -> LossFu
         if last:
             return _classes_last
     return F.cross_entropy
+
+
+def require_suited(default: LossFunction, outputs: Tensor, batch: Batch) -> None:
+    """Refuses training labels that belie a default loss which was chosen from a sample."""
+    labels = batch.require_labels()
+    if default is F.binary_cross_entropy_with_logits:
+        suited = bool(((labels == 0) | (labels == 1)).all())
+    else:
+        suited = (
+            default is not F.cross_entropy or labels.shape != outputs.shape or _on_simplex(labels)
+        )
+    if not suited:
+        first, last = batch.indices[[0, -1]].tolist()
+        cause = f"Most labels look like classes, but not all of examples {first} to {last}"
+        raise _guess(cause, "nn.MSELoss() or nn.BCEWithLogitsLoss(), say")
 
 
 def _classes_last(outputs: Tensor, labels: Tensor) -> Tensor:

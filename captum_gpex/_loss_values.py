@@ -32,6 +32,12 @@ class PerExample:
     """
 
     def __init__(self, loss_fn: LossFunction) -> None:
+        scripted = isinstance(loss_fn, torch.jit.ScriptModule | torch.jit.ScriptFunction)
+        if scripted or isinstance(loss_fn, type) or not callable(loss_fn):
+            raise InputError(
+                f"loss_fn is {loss_fn!r}; expected a function of outputs and labels, not a class "
+                "and not scripted. Pass `nn.CrossEntropyLoss()`, say."
+            )
         self.loss_fn = loss_fn
         self.known = type(loss_fn) in _KNOWN.values() or any(loss_fn is f for f in _KNOWN)
         self.vectorises = True
@@ -52,6 +58,8 @@ class PerExample:
     def _grouped(self, outputs: Tensor, labels: Tensor, check: bool = True) -> Tensor:
         with _Regrouped(len(outputs), outputs, check):
             values = self.loss_fn(outputs, labels)
+        if not isinstance(values, Tensor):
+            raise InputError(f"loss_fn returned {values!r}; expected a tensor. Drop any `.item()`.")
         return values.reshape(len(outputs), -1).sum(1)
 
 

@@ -6,12 +6,15 @@ import copy
 import difflib
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ._batch import Batch
 from ._isolation import swapped
@@ -92,13 +95,13 @@ class Network:
     def forward(self, batch: Batch, place: bool = True) -> Tensor:
         """One pass with whatever weights and gradient mode are in force."""
         batch = self.place(batch, self.overwrites) if place else batch
-        batch = batch.map(_channels_last) if place and self.channels_last else batch
-        if self.layer is None:
-            outputs = output_tensor(self._run(batch))
-        else:
-            with capture(self.layer) as calls:
-                self._run(batch)
-            outputs = only_call(calls, self.layer)[1]
+        outputs = None
+        if place and self.channels_last:
+            try:
+                outputs = self._outputs(batch.map(_channels_last)).contiguous()
+            except RuntimeError:  # a `view` after a convolution; any other fault comes up again
+                self.channels_last = False
+        outputs = self._outputs(batch) if outputs is None else outputs
         if len(batch) == 1 and (outputs.ndim < self._ndim or outputs.shape[:1] != (1,)):
             outputs = outputs[None]  # the model squeezed the batch axis away
         if len(batch) and outputs.shape[:1] != (len(batch),):
@@ -128,7 +131,7 @@ class Network:
 
     def module(self, layer: Layer) -> nn.Module:
         """The submodule with this name, or this very submodule."""
-        return self.model.get_submodule(self.name(layer))
+        return dict(self.model.named_modules(remove_duplicate=False))[self.name(layer)]
 
     def name(self, layer: Layer) -> str:
         """A submodule's name within the unwrapped model."""
@@ -159,6 +162,15 @@ class Network:
         """A digest of the model's own parameters and persistent buffers."""
         return checksum(v for v in self.model.state_dict().values() if isinstance(v, Tensor))
 
+    def _outputs(self, batch: Batch) -> Tensor:
+        lone = len(batch) == 1 and torch.is_grad_enabled()
+        with _PlainNorms() if lone else nullcontext():
+            if self.layer is None:
+                return output_tensor(self._run(batch))
+            with capture(self.layer) as calls:
+                self._run(batch)
+        return only_call(calls, self.layer)[1]
+
     def _run(self, batch: Batch) -> Any:
         if len(batch.inputs) == 1 and isinstance(mapping := batch.inputs[0], dict):
             first = next(iter(inspect.signature(self.model.forward).parameters), None)
@@ -176,8 +188,24 @@ class Network:
             ) from error
 
 
+class _PlainNorms(TorchFunctionMode):
+    """Gives batch and instance norms plain strides, forwards and backwards.
+
+    For one example with channels last, their backward pass on a CPU is wrong in torch 2.14.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (F.batch_norm, F.instance_norm):
+            return func(*args, **(kwargs or {}))
+        plain = partial(torch.clone, memory_format=torch.contiguous_format)
+        result = func(plain(args[0]), *args[1:], **(kwargs or {}))
+        if result.requires_grad:
+            result.register_hook(lambda gradient: gradient if gradient is None else plain(gradient))
+        return result
+
+
 def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+    return tensor.clone(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import captum_gpex as cg
+from captum_gpex.errors import InputError
 
 N = 12
 WEIGHT = torch.tensor([0.2, 1.0, 5.0])
@@ -157,3 +158,20 @@ def test_confident_query_keeps_its_direction(margin, loss_fn):
     if margin < 80:  # beyond that, float32 cannot hold the scores
         size = (query[0, 1:].double() - margin).exp().sum()
         assert_close(explainer.influence((query, [0])), size * expected)
+
+
+def test_a_rare_label_decides_the_default_loss_or_is_refused():
+    torch.manual_seed(0)
+    model, x, y = nn.Linear(4, 2), torch.randn(200, 4), torch.zeros(200, 2)
+    y[7] = 5.5
+    expected = cg.TargetDerivative(model, TensorDataset(x, y), loss_fn=F.mse_loss).self_influence()
+    assert torch.equal(cg.TargetDerivative(model, TensorDataset(x, y)).self_influence(), expected)
+    with pytest.raises(InputError, match="loss_fn"):
+        cg.TargetDerivative(model, list(zip(x, y))).fit()
+
+
+@pytest.mark.parametrize("loss_fn", [nn.MSELoss, "mse", lambda outputs, labels: 1.0])
+def test_what_is_no_loss_is_refused(loss_fn):
+    data = TensorDataset(torch.ones(3, 4), torch.ones(3, 2))
+    with pytest.raises(InputError, match="loss_fn"):
+        cg.TargetDerivative(nn.Linear(4, 2), data, loss_fn=loss_fn).fit()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from architectures import build
 from oracle import assert_close
+from problems import trained
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -101,3 +102,19 @@ def test_default_loader_reads_plain_and_data_parallel_files(setting, tmp_path_fa
 def test_constructors_take_captums_arguments(name):
     ours, theirs = (inspect.signature(getattr(each, name)) for each in (cg, captum.influence))
     assert list(ours.parameters) == list(theirs.parameters)
+
+
+def test_a_loader_that_assigns_and_one_that_is_set_later():
+    def load(model, state):
+        model.load_state_dict({name: value.clone() for name, value in state.items()}, assign=True)
+        return 2.0
+
+    p = trained()
+    before, tracin = (
+        list(p.model.parameters()),
+        cg.TracInCP(p.model, p.train, p.checkpoints, loss_fn=p.loss),
+    )
+    once = tracin.influence(p.test)
+    tracin.checkpoints_load_func, tracin.checkpoints = load, p.checkpoints
+    assert_close(tracin.influence(p.test), 2 * once)
+    assert all(a is b for a, b in zip(before, p.model.parameters()))

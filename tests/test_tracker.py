@@ -2,6 +2,7 @@
 
 import copy
 import io
+from itertools import cycle
 
 import lightning
 import pytest
@@ -139,7 +140,7 @@ def test_copies_made_in_the_loop_leave_the_tracker_behind():
     for x, _ in tracker:
         torch.save(model, io.BytesIO())
         copy.deepcopy(model)(x).sum().backward()
-    assert not tracker._pending
+    assert not tracker._pending.take()
 
 
 def test_reading_ahead_is_refused():
@@ -200,3 +201,42 @@ def test_lightning(tmp_path):
     found = cg.TrackingRepresenter.from_checkpoints(model, clean, last).influence(data)
     assert_close(found, cg.TargetDerivative(model, clean).influence(data))
     assert len(cg.TracInCP(model, clean, tmp_path).fit().checkpoints) == 3
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("extra", ["saliency", "undone", "zeroed", "explainer"])
+def test_passes_that_train_nothing_stay_out(extra, accumulate):
+    def run(extra):
+        model, data = start()
+        model[1].p, train = 0, TensorDataset(*data)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        tracker = cg.Tracker(model, optimizer, DataLoader(train, 6))
+        for step, (x, y) in enumerate(tracker):
+            if extra == "saliency":
+                torch.autograd.grad(F.cross_entropy(model(x.requires_grad_()), y), x)
+            if extra in ("undone", "zeroed") and step % accumulate == 0:
+                (torch.nan * F.cross_entropy(model(x), y)).backward()
+                optimizer.zero_grad(set_to_none=extra == "undone")
+            (F.cross_entropy(model(x), y) + F.cross_entropy(model(-x), y)).backward()
+            if extra == "explainer":
+                cg.TargetDerivative(model, train).influence((x[:2], y[:2]))
+            if (step + 1) % accumulate == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        return tracker.importance
+
+    assert run(None).any(1).all() and torch.equal(run(extra), run(None))
+
+
+@pytest.mark.parametrize("fault", ["cycle", "second optimiser"])
+def test_a_record_that_missed_most_of_training_is_refused(fault):
+    model, data = start()
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for _ in range(2)]
+    tracker = cg.Tracker(model, optimizers[0], DataLoader(TensorDataset(*data), 11))
+    batches = cycle(tracker) if fault == "cycle" else (b for _ in range(6) for b in tracker)
+    for step, (x, y) in zip(range(12), batches):
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizers[fault != "cycle" and step >= 2].step()
+    with pytest.raises(InputError, match="recorded 2 steps and missed"):
+        cg.TrackingRepresenter(model, TensorDataset(*data), tracker).fit()

@@ -122,7 +122,7 @@ class KernelMatrix:
             start = 0
             for block in map(self.scorer.prepared, self.scorer.blocks(batches, embed, n)):
                 for j, store in enumerate(stores):
-                    gram[start : start + len(block[0]), i, :, j] = self.scorer.score(block, store)  # type: ignore[assignment]
+                    gram[start : start + len(block[0]), i, :, j] = self.scorer.score(block, store)
                 start += len(block[0])
         gram = gram.view(n * width, -1)
         return (gram + gram.T) / 2

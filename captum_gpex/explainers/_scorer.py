@@ -129,7 +129,7 @@ class Scorer:
             ]
             order, done = torch.cat(groups).argsort(), done + len(heads)
             results.append(TopK(*(part[order] for part in _ranking.join(parts))))
-        return _ranking.join(results)  # type: ignore[return-value]
+        return _ranking.join(results)
 
     @cached_property
     def _scalar(self) -> bool:

@@ -89,7 +89,7 @@ class Explainer(DataInfluence):
             self._store.fill()
         return self
 
-    def influence(  # type: ignore[override]
+    def influence(
         self,
         inputs: Any,
         k: int | None = None,

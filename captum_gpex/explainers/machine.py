@@ -20,6 +20,7 @@ class Fidelity:
 
     Attributes:
         correlation: Pearson's, for each output. An output on which the model never varies has 1.
+        error: The root mean square difference, for each output. It shows a bias too.
         agreement: The share of examples with the model's decision. None where nothing is decided.
         model_accuracy: The share that the model gets right. None without class labels.
         surrogate_accuracy: The share that the kernel machine gets right.
@@ -30,6 +31,7 @@ class Fidelity:
     """
 
     correlation: Tensor
+    error: Tensor
     agreement: float | None
     model_accuracy: float | None
     surrogate_accuracy: float | None
@@ -62,25 +64,30 @@ class KernelMachine(Explainer):
     def _predict(self, batch: Batch) -> Tensor:
         """The kernel machine's outputs, (examples, outputs)."""
 
-    def _compared(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _compared(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """The explained outputs and the kernel machine's, then the two that decisions rest on.
 
-        The pairs differ only where a submodule is explained.
+        The pairs differ only where a submodule is explained. None: no decision rests on it.
         """
         outputs, predictions = self._network(batch), self._predict(batch)
         return rows(outputs), predictions, outputs, predictions.view(outputs.shape)
 
 
 def _fidelity(
-    outputs: Tensor, predictions: Tensor, final: Tensor, replaced: Tensor, labels: Tensor | None
+    outputs: Tensor,
+    predictions: Tensor,
+    final: Tensor | None,
+    replaced: Tensor,
+    labels: Tensor | None,
 ) -> Fidelity:
     own, other = (wide(values) - wide(values).mean(0) for values in (outputs, predictions))
     constant = own.abs().amax(0) <= 1e-6 * outputs.abs().amax(0)
     lengths = (own.norm(dim=0) * other.norm(dim=0)).clamp(min=1e-300)
     correlation = torch.where(constant, 1.0, (own * other).sum(0) / lengths).float()
     tensors = constant, at_least_single(outputs), predictions.to(at_least_single(outputs))
-    if (decide := _decision(final, labels)) is None:
-        return Fidelity(correlation, None, None, None, *tensors, None)
+    error = (wide(outputs) - wide(predictions)).square().mean(0).sqrt().float()
+    if final is None or (decide := _decision(final, labels)) is None:
+        return Fidelity(correlation, error, None, None, None, *tensors, None)
     model, machine = rows(decide(final)), rows(decide(replaced))
     accuracies: list[Any] = [None, None]
     if labels is not None:
@@ -88,7 +95,9 @@ def _fidelity(
         counted = truth >= 0  # a negative label is an ignored one
         accuracies = [float((each == truth)[counted].float().mean()) for each in (model, machine)]
     same = model == machine
-    return Fidelity(correlation, float(same.float().mean()), *accuracies, *tensors, same.all(1))  # type: ignore[call-arg,arg-type]
+    return Fidelity(
+        correlation, error, float(same.float().mean()), *accuracies, *tensors, same.all(1)
+    )  # type: ignore[call-arg]
 
 
 def _decision(outputs: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor] | None:

@@ -45,15 +45,11 @@ class _TracIn(Explainer):
     @property
     def checkpoints(self) -> list[Any]:
         """The checkpoints; file names are in natural order. Setting them discards the fit."""
-        return self.kernel.checkpoints  # type: ignore[attr-defined]
+        return self._checkpoints
 
     @checkpoints.setter
     def checkpoints(self, checkpoints: Checkpoints) -> None:
-        old: Any = self.kernel
-        self.kernel, self._fitted = (
-            AtCheckpoints(old.kernel, natural_order(checkpoints), old.load),
-            None,
-        )
+        self._checkpoints, self._fitted = natural_order(checkpoints), None
 
     def self_influence(
         self,
@@ -63,6 +59,12 @@ class _TracIn(Explainer):
     ) -> Tensor:
         """`Σ_c η_c ‖∇L(x_i)‖²`. The order of the loops changes neither values nor speed here."""
         return super().self_influence(inputs, show_progress)
+
+    def _bind(self) -> list[Kernel]:
+        if isinstance(self.kernel, AtCheckpoints):  # a loaded explainer holds the weights instead
+            inner, load = self.kernel.kernel, self.checkpoints_load_func
+            self.kernel = AtCheckpoints(inner, self._checkpoints, load)
+        return super()._bind()
 
     def _stamp(self) -> tuple:
         stamp = super()._stamp()

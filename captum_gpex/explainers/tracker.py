@@ -18,10 +18,12 @@ from torch.utils.data import DataLoader
 from .. import _archive
 from .._batch import read_batch
 from .._data import loader_like
+from .._isolation import explaining
 from .._loss_values import LossFunction
 from .._network import Network, output_tensor, unwrap
 from ..errors import InputError
 from ._ledger import Entry, Ledger
+from ._pending import Pending
 
 
 class Tracker:
@@ -55,6 +57,13 @@ class Tracker:
         loss_fn: LossFunction | None = None,
         max_snapshots: int = 8,
     ) -> None:
+        if optimizer is not None and not hasattr(optimizer, "param_groups"):
+            raise InputError(
+                f"optimizer is a {type(optimizer).__name__}; expected a torch optimiser. The order "
+                "is Tracker(model, optimizer, train_loader)."
+            )
+        if not isinstance(max_snapshots, int) or max_snapshots < 0:
+            raise InputError(f"max_snapshots is {max_snapshots!r}; expected 0 or more.")
         self.model, self.loader, self.scaler = model, train_loader, scaler
         self.dataset = (
             train_loader.dataset if isinstance(train_loader, DataLoader) else train_loader
@@ -64,11 +73,11 @@ class Tracker:
         self.max_snapshots, self.steps = max_snapshots, 0
         self.snapshots: dict[int, dict[str, Tensor]] = {}
         self._ledger = Ledger(len(self.dataset), loss_fn)
-        self._pending: list[Entry] = []
         self._current: tuple[Tensor, Tensor | None] | None = None
         self._twin: Any = None
         while hasattr(optimizer, "optimizer"):  # Lightning's and Accelerate's wrappers
             optimizer = optimizer.optimizer  # type: ignore[union-attr]
+        self._pending, self._unseen = Pending(optimizer), 0  # steps that had no entry
         if optimizer is not None:
             optimizer.register_step_post_hook(self._on_step)
 
@@ -105,7 +114,7 @@ class Tracker:
             labels: Optional. They give `mean_loss`, and an exact check against an explainer's data.
         """
         outputs = output_tensor(outputs)
-        if not outputs.requires_grad:
+        if not outputs.requires_grad or explaining.get():
             return
         if not self.snapshots and self.max_snapshots:
             self._snapshot()
@@ -119,7 +128,7 @@ class Tracker:
                     "examples; expected one row each. If the loop splits or repeats a batch, call "
                     "`tracker.record(indices, outputs)` with each row's index."
                 )
-            self._pending.append(
+            self._pending.add(
                 Entry(indices, values, labels, gradient.detach().clone(), self._scale(gradient))
             )
 
@@ -159,7 +168,8 @@ class Tracker:
         """Resumes from `state_dict`."""
         self._ledger.require_size(state["examples"])
         self._ledger.average([state["totals"]])
-        self.steps, self._pending = state["steps"], []
+        self.steps, self._unseen = state["steps"], 0
+        self._pending.take()
         self.snapshots = {int(step): weights for step, weights in state["snapshots"].items()}
 
     def save(self, path: str | PathLike) -> None:
@@ -168,17 +178,27 @@ class Tracker:
         content = {"class": "Tracker", "model": model, "max_snapshots": self.max_snapshots}
         _archive.write(path, content | {"state": self.state_dict()})
 
+    def _require_most_of_training(self) -> None:
+        if (missed := self._unseen + self._pending.dropped) > self.steps + 2:
+            raise InputError(
+                f"The tracker recorded {self.steps} steps and missed {missed}; expected the whole "
+                "run. Iterate over it anew in each epoch, without `cycle` or `next(iter(...))`. "
+                "For a second optimiser, make a new tracker and load this one's `state_dict`."
+            )
+
     def _on_forward(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
         if self._current is not None and module is self.model:
             self.record(self._current[0], outputs, self._current[1])
 
     def _on_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if self._current is not None and not self._pending and not self.steps:
+        entries = self._pending.take()
+        if self._current is not None and not entries and not self.steps:
             raise InputError(
                 "The optimiser stepped, but no gradient passed through the model's outputs. Call "
                 "`model(x)` in the loop, or `tracker.record(indices, outputs)`."
             )
-        if not self._pending:
+        if not entries:
+            self._unseen += 1
             return
         groups = optimizer.param_groups
         sizes = (
@@ -187,14 +207,14 @@ class Tracker:
             else [1]
         )
         rate = sum(size * float(group["lr"]) for size, group in zip(sizes, groups)) / sum(sizes)
-        scale = self._scale(self._pending[0].gradient)
-        for entry in self._pending:
+        scale = self._scale(entries[0].gradient)
+        for entry in entries:
             # A step that overflowed is skipped, and then the scale is lowered.
             weight: Any = rate if scale is None else rate * (entry.scale == scale) / scale
             if (overflow := getattr(optimizer, "found_inf", None)) is not None:
                 weight = weight * (overflow == 0)
             self._ledger.add(entry, weight)
-        self._pending, self.steps = [], self.steps + 1
+        self.steps += 1
         if self.max_snapshots > 1 and self.steps >= math.sqrt(2) * max(self.snapshots, default=0):
             self._snapshot()
 

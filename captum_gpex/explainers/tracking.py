@@ -135,7 +135,8 @@ def require_tracker(tracker: Tracker, examples: int) -> Tracker:
 
 
 def check_tracker(tracker: Tracker, context: Context) -> None:
-    """Refuses a record that does not belong to this model and training set."""
+    """Refuses a record that is of other outputs or another training set, or mostly missing."""
+    tracker._require_most_of_training()
     importance, width = tracker.importance, context.outputs[0].numel()
     what = "the tracked gradients of training example {} (is `scaler=` missing?)"
     require_finite(importance, torch.arange(len(importance)), what)
