@@ -41,7 +41,7 @@ class Size:
 LDS_SEEDS = {"mlp": 3, "small_cnn": 3, "mlp_noisy": 1, "mlp_20k": 1}
 LDS_SEEDS |= {"cifar_cnn": 2, "text_cnn": 2, "friedman": 3, "diabetes": 3}
 SIZES = {
-    "small": Size(LDS_SEEDS, {"small_cnn": (8, 1), "mlp": (5, 1)}, (3, 2)),
+    "small": Size(LDS_SEEDS, {"small_cnn": (8, 1), "mlp": (5, 1)}, (3, 3)),
     "paper": Size(dict.fromkeys(LDS_SEEDS, 10), {"small_cnn": (10, 10), "mlp": (10, 10)}, (10, 50)),
 }
 # Epochs after which a model has not yet, or has, memorised the wrong labels.
@@ -52,21 +52,26 @@ def chosen(names, wanted):
     return [name for name in names if not wanted or any(part in name for part in wanted)]
 
 
+def datamodel(options, name, rows, seeds):
+    """By row: the LDS, the overlap of the top tens, and the seconds."""
+    bench, rows = Bench(name, TASKS[name], options), chosen(rows, options.rows)
+    if bench.train_set.tensors[1].is_floating_point():
+        rows = [row for row in rows if row != NO_REGRESSION]
+    results = {row: bench.scores(row, EXPLAINED_SEED, LDS_QUERIES) for row in rows}
+    values = {row: result[0] for row, result in results.items()}
+    report = bench.evaluate(
+        metrics.linear_datamodeling_score, values, LDS_QUERIES, seeds=range(seeds)
+    )
+    overlap = metrics.top_overlap(values, bench.test_set[:LDS_QUERIES])
+    return report.lds, overlap, {row: result[1] for row, result in results.items()}
+
+
 def lds(options):
-    """The datamodeling score on every task, the overlap of the top tens, and the time."""
+    """The datamodeling score of `recommended` and the peers on every task."""
     scores, overlaps, seconds = {}, {}, {}
-    for name in chosen(SIZES[options.size].lds, options.tasks):
-        bench = Bench(name, TASKS[name], options)
-        rows = chosen([*RECOMMENDED, *PEERS, "tracking × tangent"], options.rows)
-        if bench.train_set.tensors[1].is_floating_point():
-            rows = [row for row in rows if row != NO_REGRESSION]
-        results = {row: bench.scores(row, EXPLAINED_SEED, LDS_QUERIES) for row in rows}
-        values = {row: result[0] for row, result in results.items()}
-        seeds = range(SIZES[options.size].lds[name])
-        report = bench.evaluate(metrics.linear_datamodeling_score, values, LDS_QUERIES, seeds=seeds)
-        scores[name] = report.lds
-        overlaps[name] = metrics.top_overlap(values, bench.test_set[:LDS_QUERIES])
-        seconds[name] = {row: result[1] for row, result in results.items()}
+    rows, seeds = [*RECOMMENDED, *PEERS, "tracking × tangent"], SIZES[options.size].lds
+    for name in chosen(seeds, options.tasks):
+        scores[name], overlaps[name], seconds[name] = datamodel(options, name, rows, seeds[name])
     return {
         "lds": tables.with_ratios(scores, digits=2),
         "overlap": tables.overlaps(overlaps),
@@ -83,7 +88,7 @@ def curves(options, name, rows, queries, seeds):
     values = {row: torch.stack([pair[0][:queries] for pair in results[row]]) for row in rows}
     report = bench.evaluate(metrics.deletion_curves, values, queries, seeds=seeds)
     report.to_csv(options.cache / f"{name}.csv")
-    return report, {row: sum(pair[1] for pair in results[row]) / len(seeds) for row in rows}
+    return report
 
 
 def draw(options, report, rows, title, file):
@@ -100,23 +105,26 @@ def deletion(options):
     reports, sizes = {}, SIZES[options.size].deletion
     rows = [*RECOMMENDED, *(row for row in PEERS if "representer" not in row)]
     for name in chosen(sizes, options.tasks):
-        reports[name], _ = curves(options, name, rows, *sizes[name])
+        reports[name] = curves(options, name, rows, *sizes[name])
         draw(options, reports[name], rows, name, f"deletion_{name}")
     return {"deletion": tables.deletion(reports)}
 
 
 def paper(options):
     """Experiments I to III of the generalized representers paper, and the libraries."""
-    reports, seconds = {}, {}
+    reports, scores, seconds = {}, {}, {}
     for task in chosen(PAPER_TASKS, options.tasks):
         name = f"{task}_{options.size}"
-        reports[task], seconds[task] = curves(options, name, ENTRANTS, *SIZES[options.size].paper)
+        queries, seeds = SIZES[options.size].paper
+        scores[task], _, seconds[task] = datamodel(options, name, ENTRANTS, seeds)
+        reports[task] = curves(options, name, ENTRANTS, queries, seeds)
         for title, rows in EXPERIMENTS.items():
             file = f"{task}_{title.partition(':')[0].lower()}"
             draw(options, reports[task], rows, f"{task}. {title}", file)
     minus = {task: report.auc_del_minus for task, report in reports.items()}
     plus = {task: report.auc_del_plus for task, report in reports.items()}
     return {
+        "paper-lds": tables.with_ratios(scores, digits=2),
         "paper-minus": tables.with_ratios(minus, digits=1),
         "paper-plus": tables.with_ratios(plus, digits=1, best=min),
         "paper-pairs": tables.pairs(reports),

@@ -179,16 +179,15 @@ def dattri_trak(trained, damping=5.0):
     trak.regularization = damping * trace / TRAK_DIMENSIONS
     # It draws its projection anew for every batch, so large batches are much faster.
     loader = partial(DataLoader, batch_size=max(1, 2**28 // weights))
-    with redirect_stderr(StringIO()), torch.no_grad():
-        trak.cache(loader(data))
 
     def scores(x, y):
         with redirect_stderr(StringIO()), torch.no_grad():
+            trak.cache(loader(data))
             return trak.attribute(loader(TensorDataset(x, y))).T
 
     def self_influence():
         with redirect_stderr(StringIO()), torch.no_grad():
-            return trak.self_attribute()
+            return trak.self_attribute(loader(data))
 
     return Peer(scores, self_influence)
 

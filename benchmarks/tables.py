@@ -41,11 +41,12 @@ def _cells(values, digits):
 
 
 def _ratios(values, best):
+    """None where even the best peer has the wrong sign."""
     peers = [values[row].mean for row in PEERS if row in values]
     return {
         f"**{row} ÷ best peer**": f"**{values[row].mean / best(peers):.2f}**"
         for row in RECOMMENDED
-        if peers and row in values
+        if peers and row in values and best(0, *peers) != 0
     }
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from gpex_problems import QUICK, digit_gpex, digits, own_mapping, table
+from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -274,3 +275,43 @@ def test_bad_data_is_named(mapping):
     train.tensors[0][77] = torch.nan
     with pytest.raises(NumericalError, match="training example 77"):
         gpex.fit()
+
+
+def test_one_corrupt_row_does_not_spoil_the_fit():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3)), torch.randn(700, 6)
+    x[5, 0] = -999
+    gpex = cg.GPEX(model, TensorDataset(x[:500]))
+    assert gpex.fidelity(x[500:]).correlation.min() > 0.99
+    torch.testing.assert_close(gpex.attribute(x[-3:], 1).sum(1), gpex.predict(x[-3:])[:, 1])
+
+
+def test_a_large_offset_is_matched_as_far_as_the_noise_allows():
+    torch.manual_seed(0)
+    model, x = nn.Linear(6, 1), torch.randn(1200, 6)
+    model.bias.data += 290
+    fidelity = cg.GPEX(model, TensorDataset(x[:1000])).fidelity(x[1000:])
+    assert fidelity.error < 1.2 * 290 / 1000 and fidelity.correlation > 0.99
+    difference = fidelity.outputs - fidelity.predictions
+    torch.testing.assert_close(fidelity.error, difference.square().mean(0).sqrt())
+
+
+def test_scores_have_the_sign_of_retraining():
+    """They are too weak a guide for a few deletions to show it, so this takes random halves."""
+    torch.manual_seed(0)
+    x = torch.randn(320, 4)
+    y = (x[:, :3] + 0.3 * torch.randn(320, 3)).argmax(1)
+    train, data = (
+        cg.metrics.Recipe(
+            lambda: nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3)),
+            lambda parameters: torch.optim.SGD(parameters, 0.3),
+            nn.CrossEntropyLoss(),
+            epochs=20,
+            batch_size=300,
+        ),
+        TensorDataset(x[20:], y[20:]),
+    )
+    report = cg.metrics.linear_datamodeling_score(
+        {"gpex": cg.GPEX}, train, data, (x[:20], y[:20]), seeds=[0]
+    )
+    assert report.lds["gpex"].low > 0.1

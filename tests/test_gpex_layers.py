@@ -213,3 +213,19 @@ def test_the_joint_loss_draws_the_network_to_its_processes(mapping):
     assert penalty(x) < 0.1 * expected
     with pytest.raises(InputError, match="3 values for each of 8"):
         penalty(x, model(x)[:, :1])
+
+
+def test_no_agreement_is_claimed_for_an_output_that_the_model_ignores():
+    parts = {"lstm": nn.LSTM(2, 3, batch_first=True), "head": nn.Linear(3, 2)}
+    model, x = Net(lambda m, x: m.head(m.lstm(x)[1][0][-1]), **parts), torch.randn(40, 4, 2)
+    assert (
+        cg.GPEX(model, TensorDataset(x), layer="lstm", training=QUICK).fidelity(x).agreement is None
+    )
+
+
+def test_substitution_in_a_compiled_model():
+    model, x = torch.compile(nn.Linear(3, 2), backend="eager"), torch.randn(40, 3)
+    gpex = cg.GPEX(model, TensorDataset(x), training=QUICK)
+    expected = gpex.predict(x)
+    with gpex.substituted():
+        assert torch.equal(model(x), expected)

@@ -20,6 +20,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset, Subset, TensorDataset
 
+import captum_gpex as cg
 from captum_gpex import metrics
 from captum_gpex.errors import InputError
 from captum_gpex.metrics._fingerprint import fingerprint
@@ -429,3 +430,26 @@ def test_a_local_dask_cluster_gives_the_same_results(tmp_path):
     for report in reports:
         assert_same(report, evaluate(recipe))
     assert evaluate(elsewhere, cache_dir=tmp_path / "runs").runs == 0
+
+
+def test_an_optimiser_with_a_hook_is_not_stacked():
+    def hooked(parameters):
+        optimizer = torch.optim.SGD(parameters, 0.1)
+        optimizer.register_step_post_hook(lambda *_: None)
+        return optimizer
+
+    data = TensorDataset(torch.randn(20, 3), torch.randn(20))
+    plain = metrics.Recipe(lambda: nn.Linear(3, 1), torch.optim.SGD, nn.MSELoss(), epochs=1)
+    assert plain.largest_group(data) > 1 == replace(plain, optimizer_fn=hooked).largest_group(data)
+    column = TensorDataset(data.tensors[0], data.tensors[1][:, None])
+    assert torch.equal(plain(data, 0).weight, plain(column, 0).weight)
+
+
+def test_an_explainer_of_another_order_is_refused():
+    x, y = torch.randn(100, 3), torch.arange(100) % 2
+    train = metrics.Recipe(
+        lambda: nn.Linear(3, 2), torch.optim.SGD, nn.CrossEntropyLoss(), epochs=1
+    )
+    other = cg.TargetDerivative(nn.Linear(3, 2), TensorDataset(x.flip(0), y.flip(0)))
+    with pytest.raises(InputError, match="another label"):
+        metrics.deletion_curves({"other": other}, train, TensorDataset(x, y), (x[:1], y[:1]))

@@ -149,3 +149,34 @@ def test_refusals():
         method.attribute(TensorDataset(x), z)
     with pytest.raises(InputError, match="expected a GPEX"):
         cg.SimilarityMap(digit_gpex().model)
+
+
+LOOKUPS = {
+    "columns": lambda m, t: m.table(t[:, 1]),
+    "a slice, cast": lambda m, t: m.table(t[:, 1:].int()).sum(1),
+    "time first": lambda m, t: m.table(t.T)[1],
+    "offsets": lambda m, t: m.table(t + torch.tensor([1, 2]))[:, 1],
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_category_gets_the_credit_however_it_is_looked_up(name):
+    torch.manual_seed(0)
+    parts = {"table": nn.Embedding(9, 3), "head": nn.Linear(3, 2)}
+    model = Net(lambda m, x, t: m.head(LOOKUPS[name](m, t) + 0 * x), **parts)
+    x, tokens = torch.randn(60, 3), torch.randint(7, (60, 2))
+    gpex = cg.GPEX(model, TensorDataset(x, tokens, torch.zeros(60)), training=QUICK)
+    explain = cg.SimilarityMap(gpex).attribute
+    numbers, columns = explain((x[:4], tokens[:4]), (x[:4], tokens[:4]))
+    assert columns[:, 1].mean() > 0.5 and not columns[:, 0].any()
+    assert_close(numbers.sum(1) + columns.sum(1), torch.ones(4))
+    assert_close(explain((x[:1], tokens[:1]), (x[:1], tokens[:1]))[1], columns[:1])
+
+
+def test_a_bag_of_embeddings_is_refused():
+    parts = {"bag": nn.EmbeddingBag(9, 3), "head": nn.Linear(3, 2)}
+    model = Net(lambda m, x, t: m.head(m.bag(t) + x), **parts)
+    inputs = torch.randn(30, 3), torch.randint(7, (30, 2))
+    gpex = cg.GPEX(model, TensorDataset(*inputs, torch.zeros(30)), training=QUICK)
+    with pytest.raises(InputError, match="FeatureAblation"):
+        cg.SimilarityMap(gpex).attribute(inputs, inputs)

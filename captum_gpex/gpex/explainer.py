@@ -184,7 +184,10 @@ class GPEX(KernelMachine):
         return [self._term]
 
     def _importance(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        return rows(outputs) * self._mask[batch.indices, None].to(outputs.device)
+        values = rows(at_least_single(outputs))
+        if (bounds := self._term.state.get("mapping.bounds")) is not None:
+            values = values.clamp(*bounds.to(values))  # a gross outlier would tilt every prediction
+        return values * self._mask[batch.indices, None].to(outputs.device)
 
     def _fit(self) -> State:
         """Conditions on the inducing points, in the pass that also keeps their features."""
@@ -208,11 +211,13 @@ class GPEX(KernelMachine):
     def _predict(self, batch: Batch) -> Tensor:
         return self._posterior(batch).mean
 
-    def _compared(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _compared(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         outputs, u = self._term.run(batch)
         mean = self._term.posterior.predict(u).mean
         if self._layer is None:
             return rows(outputs), mean, outputs, mean.view(outputs.shape)
+        if not self._pipeline.listens:
+            return rows(outputs), mean, None, None
         return rows(outputs), mean, self._pipeline(batch), self._pipeline(batch, mean)
 
     def _test_descent(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ from .._batch import Batch
 from .._context import Context
 from .._tensors import at_least_single, require_finite, rows
 from ..posterior import LowRankPosterior
-from .heads import initial_state
+from .heads import constant_share, initial_state
 from .mappings import FrozenMapping, require_heads
 from .taps import Tap, find_taps, read
-from .training import Procedure, Training, split, varying
+from .training import Procedure, Training, reseed, split, varying
 
 _SAMPLE = 8192  # examples; the heads are too small to gain from more
 _HEADS = 32  # in one step, so that its cost does not grow with their number
@@ -31,7 +31,8 @@ class FrozenProcedure(Procedure):
         self, context: Context, dim: int, noise: float, inducing: Tensor, settings: Training
     ) -> None:
         taps = find_taps(context)
-        outputs, units, *hidden = _sample(context, taps)
+        outputs, units, *hidden = _ordinary(_sample(context, taps))
+        reseed(context.seed, 0)  # the model may have drawn numbers, once for each batch
         spread = torch.where(varying(outputs), outputs.std(0, correction=0), torch.inf)
         self.targets = (outputs - outputs.mean(0)) / spread
         # A batch says nothing of a head that varies on a few examples only: it stays as it starts.
@@ -42,11 +43,16 @@ class FrozenProcedure(Procedure):
         state = initial_state(
             [block[seen] for block in hidden], units[seen], self.targets[seen], dim
         )
+        shrinkage = noise / len(inducing)
+        state["constant"] = constant_share(outputs, state["size"], shrinkage)
+        middle = outputs.mean(0)
+        reach = 3 * (outputs - middle).abs().max() + 1e-3 * middle.abs()
+        state["bounds"] = torch.stack([middle - reach, middle + reach])
         state["taps"] = torch.tensor(taps, dtype=torch.long).view(-1, len(Tap._fields))
         self.mapping = FrozenMapping(state, torch.device("cpu"))
         self.heads = self.mapping.heads
         self.codes = self.heads.encode(hidden, units)
-        self.noise, self.size = noise / len(inducing), min(settings.batch_size or 128, len(seen))
+        self.noise, self.size = shrinkage, min(settings.batch_size or 128, len(seen))
         directions, count = self.codes[0][seen], min(_NEIGHBORS + 1, len(seen))
         nearest = [(part @ directions.T).topk(count).indices for part in directions.split(256)]
         self.nearest = seen[torch.cat(nearest)[:, min(1, count - 1) :]]
@@ -84,6 +90,14 @@ class FrozenProcedure(Procedure):
         direction, novelty, summary = (code[examples] for code in self.codes[:3])
         place = self.heads.place(direction).detach()  # only the neighbours train it
         return place, novelty, summary, self.codes[3][examples[:, None], heads]
+
+
+def _ordinary(columns: list[Tensor]) -> list[Tensor]:
+    """The sample without gross outliers, such as a row that marks a missing value by −999."""
+    features = torch.cat(columns[1:], 1)
+    distances = (features - features[:256].median(0).values).norm(dim=1)
+    usual = distances.quantile(0.98, interpolation="lower")
+    return [column[distances <= 5 * usual] for column in columns] if usual > 0 else columns
 
 
 def _sample(context: Context, taps: list[Tap]) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..posterior import LowRankPosterior
 
-CONSTANT = 0.15  # the part of every similarity that lets a zero-mean process fit an offset
+_CONSTANT = 0.15  # the least part of a similarity that lets a zero-mean process fit an offset
 _RANK = _WIDTH = 128  # principal components that are kept, and hidden units
 _KNOTS = 9
 _TRAINED = ("place.", "value.")
@@ -67,7 +67,8 @@ class Heads:
         """`u` for some heads, given their readouts."""
         parts = self._parts(place, novelty, summary, readouts, heads=heads)
         learned = _folded(parts - self.state["centre"][heads], linear)
-        return F.pad((1 - CONSTANT) ** 0.5 * learned, (1, 0), value=CONSTANT**0.5)
+        share = self.state["constant"][heads, None]
+        return torch.cat([share.sqrt().expand(len(parts), -1, 1), (1 - share).sqrt() * learned], 2)
 
     def recentre(self, *codes: Tensor, heads: Tensor) -> None:
         """Makes the learned part of `u` average zero over the examples with these codes.
@@ -142,6 +143,18 @@ def initial_state(hidden: list[Tensor], units: Tensor, targets: Tensor, dim: int
     s["place.linear"] = torch.eye(rank, places).to(units)
     s["place.out"], s["value.out"] = units.new_zeros(_WIDTH, places), units.new_zeros(heads, _WIDTH)
     return s
+
+
+def constant_share(outputs: Tensor, size: Tensor, shrinkage: float) -> Tensor:
+    """Each head's `c`. It is raised where the prior would visibly pull a large offset to zero.
+
+    With `shrinkage` the noise over the number of inducing points, the posterior misses the offset
+    by `shrinkage / c` of it and the variation by `shrinkage / ((1 − c) size²)`; this balances them.
+    """
+    offset = outputs.mean(0).abs() / _spread(outputs).clamp_min(1e-20)
+    odds = (offset.clamp(max=1e9) * size**2) ** (2 / 3)
+    visible = offset * shrinkage / _CONSTANT > 0.2
+    return (visible * odds / (1 + odds)).clamp(_CONSTANT, 0.95)
 
 
 def _encode(s: dict[str, Tensor], hidden: Tensor, units: Tensor, linear: bool) -> list[Tensor]:

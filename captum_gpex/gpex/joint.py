@@ -24,8 +24,9 @@ class JointLoss:
     def __init__(self, kernel: LearnedKernel) -> None:
         self._live, self._kernel = kernel.network, copy.copy(kernel)
         own = kernel.model.state_dict().items()
-        weights = {name: value.clone() for name, value in own if isinstance(value, Tensor)}
-        self._kernel.network = kernel.network.at(weights)
+        with torch.inference_mode(False):
+            weights = {name: value.clone() for name, value in own if isinstance(value, Tensor)}
+            self._kernel.network = kernel.network.at(weights)
 
     def __call__(self, inputs: Any, outputs: Tensor | None = None) -> Tensor:
         """The loss, with gradients into the model.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._batch import Batch
 from .._context import Context
+from .._isolation import eager
 from .._network import Network, output_tensor
 from .._tensors import rows, wide
 from ..errors import InputError
@@ -28,6 +29,13 @@ class Pipeline:
         """The context of the whole model, whose outputs the loss is about."""
         inner = self.inner
         return Context(self.network, inner.train, inner.loss_fn, inner.budget, inner.seed)
+
+    @cached_property
+    def listens(self) -> bool:
+        """Whether the outputs depend on the layer's. A model may use only an LSTM's final state."""
+        probe, values = self.inner.probe, self.inner.outputs
+        usual = self(probe, values)
+        return not all(torch.equal(usual, self(probe, other)) for other in (0 * values, 1 - values))
 
     def __call__(self, batch: Batch, values: Tensor | None = None) -> Tensor:
         """The model's outputs, given the layer's `values`."""
@@ -76,7 +84,7 @@ def substituted(network: Network, predict: Callable[[Any], Tensor]) -> Iterator[
         hooks.enter_context(network.model.register_forward_pre_hook(before, with_kwargs=True))
         hooks.enter_context(layer.register_forward_hook(after))
 
-    with ExitStack() as hooks:
+    with eager(), ExitStack() as hooks:
         attach()
         yield
 

@@ -16,6 +16,7 @@ from .._tensors import at_least_single, rows
 from ..errors import InputError
 from ..explainers._queries import Target
 from .explainer import GPEX
+from .lookups import by_input
 from .neighbors import paired
 
 
@@ -40,7 +41,7 @@ class SimilarityMap(Attribution):
         self.gpex, self.fine = gpex, gpex.mapping is None if fine is None else fine
 
     @log_usage()
-    def attribute(  # type: ignore[override]
+    def attribute(
         self,
         inputs: Any,
         other: Any = None,
@@ -78,15 +79,16 @@ class SimilarityMap(Attribution):
 
         def keep(module: nn.Module, args: tuple, result: Tensor) -> Tensor:
             """Cuts the graph at a tensor whose values and gradient are the contributions."""
-            site = (result if isinstance(module, nn.Embedding) else args[0]).requires_grad_()
-            seen.append((args[0] if isinstance(module, nn.Embedding) else None, site))
+            pools = isinstance(module, nn.AdaptiveAvgPool2d)
+            site = (args[0] if pools else result).requires_grad_()
+            seen.append((None if pools else args[0], site))
             return result.clone()
 
         batch = kernel.network.place(batch).map(lambda t: t.requires_grad_(t.is_floating_point()))
         tensors = batch.tensors()
         with ExitStack() as stack, torch.enable_grad():
             for module in kernel.map.reader(kernel.network).modules():
-                if isinstance(module, nn.Embedding | nn.AdaptiveAvgPool2d):
+                if isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.AdaptiveAvgPool2d):
                     stack.enter_context(module.register_forward_hook(keep))
             similarity = (kernel.head(batch, heads, linear=True) * partner).sum(1)
             total = similarity.sum()
@@ -97,34 +99,18 @@ class SimilarityMap(Attribution):
         found = {
             id(site): at_least_single(site.detach()) * gradient
             for site, gradient in zip(sites, gradients)
-            if gradient is not None and site.shape[:1] == (len(batch),)
+            if gradient is not None
         }
-        maps = [found.get(id(tensor)) for tensor in tensors]
-        for tokens, site in seen:
-            owner = _owner(tensors, tokens)
-            if id(site) in found and owner is not None:
-                part, before = found[id(site)].sum(-1), maps[owner]
-                maps[owner] = part if before is None else before + part
-        pooled = [
-            found[id(s)] for t, s in seen if t is None and id(s) in found and s[0, 0].numel() > 1
-        ]
+        maps = [found.get(id(t)) if t.shape[:1] == (len(batch),) else None for t in tensors]
+        used = [(tokens, found[id(site)]) for tokens, site in seen if id(site) in found]
+        lookups = [(tokens, part) for tokens, part in used if tokens is not None]
+        for owner, part in by_input(tensors, lookups, len(batch)).items():
+            maps[owner] = part if (before := maps[owner]) is None else before + part
+        pooled = [p for t, p in used if t is None and len(p) == len(batch) and p[0, 0].numel() > 1]
         images = [j for j, tensor in enumerate(tensors) if tensor.ndim == 4 and maps[j] is not None]
         if pooled and len(images) == 1 and not self.fine:
             maps[images[0]] = _enlarged(pooled[-1], tensors[images[0]].shape)
         return _completed(maps, tensors, similarity.detach())
-
-
-def _owner(tensors: list[Tensor], tokens: Tensor | None) -> int | None:
-    """Which input an embedding looked up."""
-    for place, tensor in enumerate(tensors):
-        if (
-            tokens is not None
-            and not tensor.is_floating_point()
-            and tensor.shape == tokens.shape
-            and (tensor == tokens).all()
-        ):
-            return place
-    return None
 
 
 def _enlarged(contributions: Tensor, shape: torch.Size) -> Tensor:

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from .._data import TrainSet
 from ..errors import InputError
+from ..explainers.base import Explainer
 from ._checks import distinct_seeds, named
+from ._fingerprint import fingerprint
 from ._measure import Measure
 from ._retraining import Retrainer, TrainFunction
 from ._scores import dense, measured_scores
@@ -39,7 +41,7 @@ class Evaluation:
         train = TrainSet(train_dataset)
         self.explainers, self.seeds, self.size = explainers, distinct_seeds(seeds), len(train)
         losses = [getattr(owner, "loss_fn", None) for owner in (train_fn, *explainers.values())]
-        self.train_dataset = train_dataset
+        self.train_dataset, self.train = train_dataset, train
         self.measure = Measure(inputs, train, measure, target, losses)
         self.shape = len(self.seeds), len(self.measure.queries), self.size
         self.retrainer = Retrainer(train_fn, train.dataset, self.measure, **options)
@@ -62,12 +64,17 @@ class Evaluation:
         return {name: found[name] for name in self.explainers}
 
     def _dense(self, name: str, source: Any, *shapes: tuple[int, ...]) -> Tensor:
+        if isinstance(source, Explainer):
+            _require_same_order(name, source._train, self.train)
         return dense(name, measured_scores(name, source, self.measure), *shapes)
 
     def _build(self, factories: dict[str, Any], keys: dict[str, str], seed: int) -> dict[str, Any]:
         """Each factory's scores for the model of one seed, which is trained only if need be."""
         cache, measure = self.retrainer.cache, self.measure
-        files = {name: f"scores-{key}-{measure.key}-{seed}" for name, key in keys.items()}
+        collation = fingerprint(self.train.collate)[:16] if keys else ""
+        files = {
+            name: f"scores-{key}-{collation}-{measure.key}-{seed}" for name, key in keys.items()
+        }
         scores = {name: cache.get(files[name]) if cache else None for name in factories}
         missing = [name for name in factories if scores[name] is None]
         model = self.retrainer.model(seed) if missing else None
@@ -90,6 +97,19 @@ class Evaluation:
         required = [p for p in others if p.default is p.empty and "VAR" not in p.kind.name]
         values = {p.name: seed if p.name == "seed" else self.train_dataset for p in required}
         return factory(model, **values)
+
+
+def _require_same_order(name: str, own: TrainSet, train: TrainSet) -> None:
+    """Compares labels alone, since one of the two sets may be augmented."""
+    if own.dataset is train.dataset or len(own) != len(train):
+        return
+    for index in train.spread(32):
+        labels = (each.read(index[None]).labels for each in (own, train))
+        if len({tuple(each.flatten().tolist()) for each in labels if each is not None}) > 1:
+            raise InputError(
+                f"{name!r} has another label for training example {int(index)}; expected the "
+                "examples of `train_dataset`, in its order. Build the explainer on that set."
+            )
 
 
 def _is_factory(source: Any) -> bool:

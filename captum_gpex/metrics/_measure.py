@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
 
 from .._batch import read_batch
 from .._data import TrainSet
@@ -42,6 +43,8 @@ class Measure:
             raise InputError(f"measure is {kind!r}; expected one of {_KINDS}.")
         if target is not None and not isinstance(target, Integral):
             raise InputError(f"target is {target!r}; expected the index of one output.")
+        if isinstance(inputs, DataLoader | Dataset):
+            raise InputError(f"inputs is a {type(inputs).__name__}; expected one labelled batch.")
         self.inputs, self.queries = inputs, read_batch(inputs)
         labels = self.queries.require_labels().cpu()
         if not len(labels):
@@ -102,7 +105,8 @@ class Measure:
                 return "margin"
         raise InputError(
             "Float labels of 0 and 1 may be classes or a regression's values. Pass "
-            'measure="margin" for classes or measure="output" for regression.'
+            'measure="margin" for classes or measure="output" for regression. In place of '
+            "one-hot labels, give the queries class indices."
         )
 
 

@@ -38,6 +38,11 @@ def measured_scores(name: str, source: Any, measure: Measure) -> Any:
         outputs = Network(source.model)(queries)
     slopes = measure.slopes(outputs)
     if not ours:
+        if measure.labels.shape != slopes.shape:
+            raise InputError(
+                f"{name!r} scores only the loss, which class labels cannot aim at one output. "
+                "Measure the margin, or pass a tensor of scores for that output."
+            )
         # Captum scores the loss, which falls as an output rises only below the label. So set the
         # label far above this output, and at the other outputs.
         far = rows(outputs) + _FAR * (measure.scale + outputs.abs().max()) * slopes.abs().to(

@@ -3,23 +3,22 @@
 import os
 from collections.abc import Mapping, Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from .._data import seeded
 from ..errors import InputError, NumericalError
+from ..visualization import plot_deletion_curves
 from ._checks import share_of
 from ._evaluation import RANDOM, Evaluation
 from ._retraining import Divergence, Run, TrainFunction
 from ._scores import ranking
 from .estimate import Estimate, estimate
 from .report import Report
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class Curves(NamedTuple):
@@ -64,10 +63,8 @@ class DeletionReport(Report):
             for name, change in changes.items()
         }
 
-    def plot(self, names: Sequence[str] | None = None) -> "Figure":
+    def plot(self, names: Sequence[str] | None = None) -> Figure:
         """Both curves of each explainer, or of `names` alone, with their intervals."""
-        from ..visualization.curves import plot_deletion_curves  # matplotlib is slow to import
-
         chosen = self.names if names is None else map(self._row, names)
         curves = {name: self.curves[name] for name in chosen}
         return plot_deletion_curves(self.fractions, curves, baseline=RANDOM)

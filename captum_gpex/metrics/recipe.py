@@ -144,6 +144,11 @@ class Recipe:
         self, optimizer: Optimizer, loss: Callable[[Tensor], Tensor], size: int, seed: int
     ) -> Iterator[None]:
         scheduler = self.scheduler_fn(optimizer) if self.scheduler_fn else None
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise InputError(
+                "ReduceLROnPlateau needs a metric; expected a scheduler that steps without one. "
+                "Write the loop as a function (dataset, seed), and pass that as `train_fn`."
+            )
         order = seeded(seed)
         for _ in range(self.epochs):
             for rows in torch.randperm(size, generator=order, device="cpu").split(self.batch_size):
@@ -173,8 +178,9 @@ class Recipe:
         with training(seed), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # from vmap
             objective, optimizer = self._start()
-            if type(optimizer) not in ELEMENTWISE:
-                raise _Unstackable(f"{type(optimizer).__name__} may couple the weights")
+            hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+            if hooked or type(optimizer) not in ELEMENTWISE:
+                raise _Unstackable(f"{type(optimizer).__name__} or its hook may couple the weights")
             stack, table = Stack(objective, optimizer, len(group)), objective.place(table)
 
             def loss(rows: Tensor) -> Tensor:
@@ -220,7 +226,10 @@ class _Objective(nn.Module):
             self.loss_fn = copy.deepcopy(loss_fn).to(self.network.device)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.loss_fn(self.network.forward(batch, place=False), batch.require_labels()).mean()
+        outputs, labels = self.network.forward(batch, place=False), batch.require_labels()
+        if labels.is_floating_point() and labels.numel() == outputs.numel():
+            labels = labels.reshape(outputs.shape)  # (n,) would broadcast against (n, 1)
+        return self.loss_fn(outputs, labels).mean()
 
     def place(self, batch: Batch) -> Batch:
         labels = batch.require_labels().to(self.network.device)
@@ -228,12 +237,15 @@ class _Objective(nn.Module):
 
     def matches(self, other: nn.Module) -> bool:
         """Whether the last gradients and the buffers are the other's, up to rounding."""
-
-        def traces(module: nn.Module) -> list[Tensor]:
-            gradients = [p.grad.flatten() for p in module.parameters() if p.grad is not None]
-            return [t.double() for t in (torch.cat(gradients), *module.buffers())]
-
-        return all(close(a, b, 1e-2) for a, b in zip(traces(self), traces(other), strict=True))
+        gradients = [[p.grad for p in m.parameters() if p.grad is not None] for m in (self, other)]
+        # A gradient that should be zero, such as a bias's before a norm, holds only rounding.
+        floor = 1e-5 * max(gradient.abs().max() for gradient in gradients[0])
+        return all(
+            (a - b).abs().max() <= 1e-2 * a.abs().max() + floor
+            for a, b in zip(*gradients, strict=True)
+        ) and all(
+            close(a.double(), b.double(), 1e-2) for a, b in zip(self.buffers(), other.buffers())
+        )
 
     def finished(self) -> nn.Module:
         self.model.zero_grad()

@@ -48,7 +48,10 @@ def label_text(label: Any, classes: Classes) -> str:
         return label or ""
     values = torch.as_tensor(label).flatten().tolist()
     if classes is not None and len(values) == 1 and values[0] >= 0:
-        return str(classes[int(values[0])])
+        try:
+            return str(classes[int(values[0])])
+        except LookupError as error:
+            raise InputError(f"`classes` has no name for the label {values[0]}; add it.") from error
     shown = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in values[:3]]
     return ", ".join(shown + ["…"] * (len(values) > 3))
 

@@ -18,7 +18,7 @@ def plot_examples(
     train_dataset: Dataset | DataLoader,
     found: Found | Mapping[str, Found],
     *,
-    titles: Sequence[str] | None = None,
+    titles: Sequence[Any] | None = None,
     classes: Classes = None,
     mean: Statistic = 0.0,
     std: Statistic = 1.0,
@@ -30,14 +30,15 @@ def plot_examples(
         train_dataset: What the indices refer to.
         found: `(indices, scores)` from any explainer, ours or Captum's. A mapping draws several
             side by side under their names, such as proponents and opponents.
-        titles: A caption for each query, such as its prediction.
+        titles: A caption or a label for each query, such as its prediction.
         classes: The name of each label.
         mean, std: The normalisation to undo. Images that still leave [0, 1] are scaled into it.
     """
     queries, train = read_batch(inputs).tensors()[0], TrainSet(train_dataset)
     named = _parts.groups(found, len(queries), len(train))
     _parts.one_each("titles", titles, len(queries))
-    images, captions = list(queries), [(str(title), "") for title in titles or [""] * len(queries)]
+    titles = [""] * len(queries) if titles is None else titles
+    images, captions = list(queries), [(_parts.label_text(title, classes), "") for title in titles]
     for indices, scores in named.values():
         examples, labels = _parts.read_images(train, indices, classes)
         images += examples

@@ -39,7 +39,7 @@ def plot_fidelity(
     differs = _differs(fidelity).numpy()
     for ax, head in zip(axes.flat, heads):
         x, y = (each[:, head].numpy() for each in (fidelity.outputs, fidelity.predictions))
-        ax.axline((float(x.mean()),) * 2, slope=1, color="0.7", linewidth=0.8, zorder=0)  # type: ignore[arg-type]
+        ax.axline((float(x.mean()),) * 2, slope=1, color="0.7", linewidth=0.8, zorder=0)
         ax.scatter(x[~differs], y[~differs], s=4, alpha=0.5, linewidths=0, rasterized=True)
         ax.scatter(x[differs], y[differs], s=14, color=_RED, marker="x", linewidths=0.8)
         match = "constant" if fidelity.constant[head] else f"r = {fidelity.correlation[head]:.4f}"

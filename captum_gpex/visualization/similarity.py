@@ -35,7 +35,7 @@ def plot_similarity(
         fine: As in `SimilarityMap`.
         classes, mean, std: As in `plot_examples`.
     """
-    train = TrainSet(gpex.train_dataset)
+    train, query = TrainSet(gpex.train_dataset), torch.as_tensor(query)
     query = query[None] if query.ndim < train.read(torch.tensor([0])).tensors()[0].ndim else query
     if len(query) != 1:
         raise InputError(f"query holds {len(query)} images; expected one. Draw a figure for each.")
