@@ -62,12 +62,17 @@ def images(name, size=None, folder=None, *, classes=None) -> Splits:
     return splits[0], splits[1]
 
 
-def texts(name, size=None, folder=None, *, vocabulary=30_522, length=64) -> Splits:
-    """Word indices, cut or padded to `length`. 0 is padding and 1 an unknown word."""
+def text_rows(name, folder=None):
+    """The training rows and the test rows, shuffled."""
     with gzip.open(_find(folder, f"{name}.jsonl.gz"), "rt", encoding="utf-8") as lines:
         rows = [json.loads(line) for line in lines]
     rows = [rows[i] for i in np.random.default_rng(0).permutation(len(rows))]
-    train, test = ([row for row in rows if row["split"] == split] for split in SPLITS)
+    return [[row for row in rows if row["split"] == split] for split in SPLITS]
+
+
+def texts(name, size=None, folder=None, *, vocabulary=30_522, length=64) -> Splits:
+    """Word indices, cut or padded to `length`. 0 is padding and 1 an unknown word."""
+    train, test = text_rows(name, folder)
     train = train[:size]
 
     def words(row):

@@ -187,7 +187,7 @@ def dattri_trak(trained, damping=5.0):
 
     def self_influence():
         with redirect_stderr(StringIO()), torch.no_grad():
-            return trak.self_attribute(loader(data))
+            return trak.self_attribute(loader(data)).flatten()
 
     return Peer(scores, self_influence)
 
