@@ -1,5 +1,7 @@
-"""Seconds and peak memory of a call."""
+"""Seconds and peak memory of a call. It needs glibc."""
 
+import ctypes
+import gc
 import threading
 from statistics import median
 from time import perf_counter
@@ -22,6 +24,10 @@ class Measured(NamedTuple):
 
 def measure(call, patience=2.0):
     """The median of up to nine calls, as many as start within `patience` seconds."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(
+        0
+    )  # or memory that earlier calls freed would hide the rise
     process, done = psutil.Process(), threading.Event()
     resident, times = [process.memory_info().rss], []
 
@@ -32,7 +38,7 @@ def measure(call, patience=2.0):
     threading.Thread(target=watch, daemon=True).start()
     try:
         while not times or (sum(times) < patience and len(times) < 9):
-            start = perf_counter()
+            value, start = None, perf_counter()
             value = call()
             times.append(perf_counter() - start)
             resident.append(process.memory_info().rss)

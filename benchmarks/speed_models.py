@@ -61,12 +61,21 @@ def _tracin(kind, t, *layer):
     return kind(t.model, *layer, t.train_set, t.checkpoints, load_checkpoint, loss_fn=loss)
 
 
+def _ekfac(t):
+    """Over the layers that kronfluence covers; "target × influence" has all of them."""
+    kinds = nn.Linear | nn.Conv1d | nn.Conv2d
+    layers = [module for module in t.model.modules() if isinstance(module, kinds)]
+    return cg.TargetDerivative(
+        t.model, t.train_set, kernel=cg.kernels.Influence("ekfac", layers=layers)
+    )
+
+
 EXPLAINERS = {
     "TracInCP": partial(_tracin, cg.TracInCP),
     "TracInCPFast": lambda t: _tracin(cg.TracInCPFast, t, last_layer(t.model)),
     "target × last layer": final(cg.TargetDerivative, kernel="last_layer"),
     "target × tangent": final(cg.TargetDerivative, kernel="ntk"),
-    "target × EK-FAC": final(cg.TargetDerivative, kernel=cg.kernels.Influence("ekfac")),
+    "target × EK-FAC": _ekfac,
     "target × influence": final(cg.TargetDerivative, kernel="influence"),
     "tracking × tangent": tracking("ntk"),
     "surrogate × last layer": final(cg.SurrogateDerivative),

@@ -82,9 +82,9 @@ RACES = [
     ("target × EK-FAC", kronfluence, "self-influence"),
     ("surrogate × last layer", dattri, "100 queries"),
 ]
-# The least correlation of the answers. EK-FAC samples its curvature; kronfluence skips norms and
-# large tables; dattri's representer points have another penalty, and no bias.
-AGREEMENT = {captum: 0.9999, captum_fast: 0.9999, kronfluence: 0.5, dattri: 0.5}
+# The least correlation of the answers. EK-FAC samples its curvature, and dattri's representer
+# points have another penalty.
+AGREEMENT = {captum: 0.9999, captum_fast: 0.9999, kronfluence: 0.8, dattri: 0.8}
 
 
 @cache
@@ -99,6 +99,8 @@ def peer_result(name, peer, call):
 def test_race(benchmark, report, name, explainer, peer, call):
     if peer is dattri and name == "transformer":
         pytest.skip("dattri finds no last layer inside a submodule")
+    if (name, peer, call) == ("resnet18", kronfluence, "self-influence"):
+        pytest.skip("kronfluence takes too long")
     (trained, test_set), one_pass = prepared(name), floor(name)
     fitted = EXPLAINERS[explainer](trained).fit() if call == "1 query" else None
     rounds = 9 if name in LIGHT else 1 if peer is kronfluence else 3
@@ -126,11 +128,13 @@ def test_race(benchmark, report, name, explainer, peer, call):
 @models
 def test_calls(benchmark, report, name, explainer):
     """`fit`, then each call on the fitted explainer. No 1,000 queries where 100 are slow."""
+    if explainer == "surrogate × tangent" and name not in (*LIGHT, "text_cnn"):
+        pytest.skip("hundreds of passes over a heavy model")
     (trained, test_set), one_pass = prepared(name), floor(name)
     fit = benchmarked(benchmark, lambda: EXPLAINERS[explainer](trained).fit())
     found = {"fit": fit}
     for call, run in CALLS.items():
-        if call != "1,000 queries" or found["100 queries"].seconds < 5:
+        if call != "1,000 queries" or found["100 queries"].seconds < 4:
             found[call] = measure(partial(run, fit.value, test_set), patience=0.2)
     cells = {
         call: f"{each.seconds:.2g}" if each.seconds < 10 else f"{each.seconds:.0f}"

@@ -99,6 +99,16 @@ def read_batch(raw: Any, *, labelled: bool = True, extra: Any = None) -> Batch:
     return replace(batch, indices=torch.arange(size))
 
 
+def labels_of(raw: Any) -> Tensor | None:
+    """The labels alone, or None. The usual case costs next to nothing."""
+    if isinstance(raw, list) and len(raw) > 1 and isinstance(raw[-1], Tensor) and raw[-1].ndim:
+        return raw[-1]
+    try:
+        return read_batch(raw).labels
+    except InputError:
+        return None
+
+
 def _read_labels(labels: Any) -> Tensor | None:
     if labels is None:
         return None

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -26,6 +27,8 @@ def isolated(model: nn.Module) -> Iterator[None]:
         stack.callback(explaining.reset, explaining.set(True))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "There is a performance drop")  # from our use of vmap
         stack.enter_context(torch.random.fork_rng([d for d in devices if d.type == "cuda"]))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

@@ -1,7 +1,9 @@
 """Training-set features, kept while the memory budget lasts and recomputed beyond it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from typing import Any
+from weakref import WeakMethod
 
 from torch import Tensor
 
@@ -27,7 +29,7 @@ class Store:
     def __init__(
         self,
         train: TrainSet,
-        compute: Callable[[Batch], list[Features]],
+        compute: Callable[[Batch], Iterable[Features]],
         budget: Budget,
         task: str,
         indices: Tensor | None = None,
@@ -56,3 +58,20 @@ class Store:
                     self._kept, self._rest = [*self._kept, chunk], rest[len(batch) :]
             rest = rest[len(batch) :]
             yield chunk
+
+
+class Weak:
+    """A bound method that does not keep its object alive.
+
+    An object that owns a `Store` of its own method's results would otherwise be a cycle, and its
+    features would stay in memory until Python's next full collection.
+    """
+
+    def __init__(self, method: Callable) -> None:
+        self._method: Any = WeakMethod(method)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method()(*args, **kwargs)
+
+    def __reduce__(self) -> tuple:
+        return Weak, (self._method(),)

@@ -1,5 +1,6 @@
 """The feature cache, the index on disk, and several ranks."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import captum_gpex as cg
+from captum_gpex._store import Store
 from captum_gpex.errors import InputError
 
 
@@ -126,3 +128,19 @@ def test_two_ranks_give_the_scores_of_one(tmp_path, monkeypatch):
                 assert_close(found, expected, 1e-3)
         assert_close(results["cg"], explainers(p)["exact"]().influence(p.test), 1e-3)
         assert_close(results["tracker"], tracked(p.model, p, slice(24)))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_features_are_freed_with_the_explainer(name):
+    def stores():
+        return sum(type(each) is Store for each in gc.get_objects())
+
+    p = trained()
+    gc.collect()
+    before = stores()
+    gc.disable()
+    try:
+        calls(explainers(p)[name](), p)
+        assert stores() == before
+    finally:
+        gc.enable()

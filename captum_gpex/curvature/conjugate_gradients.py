@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._store import Store
+from .._store import Store, Weak
 from .._tensors import wide
 from ..errors import InputError, NumericalError
 from ..gradients.features import Features
@@ -62,10 +62,7 @@ class ConjugateGradients(Curvature):
 
     @cached_property
     def _store(self) -> Store:
-        def compute(batch):  # type: ignore[no-untyped-def]
-            return [rows.compact() for rows in self.rows(batch)]
-
-        return Store(self.train, compute, self.context.budget, "Curvature")
+        return Store(self.train, Weak(self.rows), self.context.budget, "Curvature")
 
     def _times(self, vectors: Tensor) -> Tensor:
         shapes = self.jacobian.shapes

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._store import Store
+from .._store import Store, Weak
 from .._tensors import product, wide
 from ..gradients.features import Features
 from ..posterior import LowRankPosterior
@@ -89,7 +89,7 @@ class LowRank(Curvature):
     @cached_property
     def _store(self) -> Store:
         budget, indices = self.context.budget, self.state["inducing"].cpu()
-        return Store(self.train, self.margin_rows, budget, "Inducing rows", indices)
+        return Store(self.train, Weak(self.margin_rows), budget, "Inducing rows", indices)
 
     def _inducing(self) -> Iterator[Features]:
         return (rows for _, chunk in self._store for rows in chunk)

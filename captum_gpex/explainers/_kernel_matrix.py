@@ -1,6 +1,6 @@
 """Products with the kernel matrix of the training set, by the cheapest route that fits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
 import torch
@@ -16,7 +16,7 @@ from ..posterior import LowRankPosterior
 from ._scorer import Scorer, along
 from ._surrogate_solver import Operator, SoftLoss
 
-_GRAM_SIDE = 4096
+_GRAM_SIDE, _NEWTON_SIDE = 4096, 1500
 
 
 class KernelMatrix:
@@ -76,6 +76,29 @@ class KernelMatrix:
                 ridge * system.solve(stack.flatten(1)[:, None]).reshape(stack.shape)
             )
         return lambda stack: stack
+
+    def newton(self, l2: float) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """`(g, a) ↦ (l2 · I + W(g) K / n)⁻¹ a` for a softmax, if its Hessian is small to form."""
+        (n, width), u = self.targets.shape, self._features
+        if u is None or self.loss.link != "softmax" or len(self.loss.shape) > 1:
+            return None
+        if (side := width * u.shape[2]) > _NEWTON_SIDE:
+            return None
+
+        def solve(values: Tensor, a: Tensor) -> Tensor:
+            p, hessian = values.softmax(1), u.new_zeros(side, side)
+            for own, part in zip(p[self.train.shard].split(1024), u.split(1024)):
+                weighted = own[..., None] * part  # W = diag(p) − p pᵀ
+                hessian += torch.block_diag(*weighted.permute(1, 2, 0) @ part.transpose(0, 1))
+                hessian.addmm_(weighted.flatten(1).T, weighted.flatten(1), alpha=-1)
+            hessian = self.train.total(hessian)[None]
+            weights = self._project(a)
+            system = LowRankPosterior(hessian, 0 * hessian[:, 0], n * l2)
+            solved = system.solve(weights.transpose(0, 1).reshape(1, 1, side))
+            moved = self._expand(solved.view(u.shape[1], -1, u.shape[2]).transpose(0, 1))
+            return (a - p * (moved - (p * moved).sum(1, keepdim=True))) / l2
+
+        return solve
 
     def _project(self, a: Tensor) -> Tensor:
         """`Uᵀa`, (outputs that share a head, heads, D)."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,8 +20,8 @@ _BACKLOG = 2**17  # output entries that may wait to be added
 class Entry(NamedTuple):
     """One backward pass through one batch's outputs."""
 
-    indices: Tensor
-    outputs: Tensor
+    indices: Tensor | np.ndarray
+    outputs: Tensor | None
     labels: Tensor | None
     gradient: Tensor
     scale: Tensor | None
@@ -100,7 +101,9 @@ class Ledger:
                 )
 
     def _book(self, entries: Sequence[Entry], rates: Sequence[Tensor | float]) -> None:
-        indices = torch.cat([entry.indices for entry in entries]).cpu().long()
+        given: list[Any] = [entry.indices for entry in entries]
+        cat: Any = torch.cat if isinstance(given[0], Tensor) else np.concatenate
+        indices = torch.as_tensor(cat(given)).cpu().long()
         if indices.min() < 0 or indices.max() >= self.size:
             raise InputError(
                 f"Recorded indices span {int(indices.min())} to {int(indices.max())}; expected "
@@ -108,8 +111,9 @@ class Ledger:
             )
 
         def joined(field: str) -> Tensor:
-            parts = [(getattr(entry, field), len(entry.indices)) for entry in entries]
-            return torch.cat([t if t.shape[:1] == (n,) else t[None] for t, n in parts]).cpu()
+            parts = [getattr(entry, field) for entry in entries]
+            batched = parts[0].shape[:1] == (len(given[0]),)
+            return (torch.cat if batched else torch.stack)(parts).cpu()
 
         gradients = rows(joined("gradient")).double()
         rate = torch.tensor([float(each) for each in rates], dtype=torch.float64)
@@ -141,4 +145,5 @@ class Ledger:
 
 
 def _shapes(entry: Entry) -> tuple:
-    return entry.gradient.shape, None if entry.labels is None else entry.labels.shape
+    labels = None if entry.labels is None else entry.labels.shape
+    return type(entry.indices), entry.indices.shape, entry.gradient.shape, labels

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._batch import Batch
 from .._context import Context
-from .._store import Chunk, Store
+from .._store import Chunk, Store, Weak
 from .._tensors import require_finite
 from ..errors import NumericalError
 from ..gradients.features import Features, normalised
@@ -147,7 +147,7 @@ class Scorer:
 
     def _store(self, head: int) -> Store:
         if head not in self._by_head:
-            compute = partial(self._unit, direction=along(head))
+            compute = partial(Weak(self._unit), direction=along(head))
             self._by_head[head] = Store(
                 self.context.train, compute, self.context.budget, "Searching"
             )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from scipy.optimize import brentq
@@ -34,7 +34,7 @@ class SoftLoss:
 
     def gradient(self, values: Tensor, targets: Tensor) -> Tensor:
         """`L′(values, targets)`."""
-        return self._mean(values) - self._mean(targets)
+        return self.mean(values) - self.mean(targets)
 
     def steepness(self) -> float:
         """The most that the Hessian's largest eigenvalue can be."""
@@ -45,16 +45,18 @@ class SoftLoss:
             / math.prod(self.shape)
         )
 
-    def _mean(self, values: Tensor) -> Tensor:
+    def mean(self, values: Tensor) -> Tensor:
+        """The part of the gradient that each side gives."""
         if self.link == "softmax":
             probabilities = values.view(-1, *self.shape).softmax(self.axis).flatten(1)
-            return probabilities * self.shape[self.axis - (self.axis > 0)] / values.shape[1]
+            return probabilities.mul_(self.shape[self.axis - (self.axis > 0)] / values.shape[1])
         return (values.sigmoid() if self.link else 2 * values) / values.shape[1]
 
 
 def solve(
     kernel: Operator,
     precondition: Operator,
+    newton: Callable[[Tensor, Tensor], Tensor] | None,
     loss: SoftLoss,
     targets: Tensor,
     offset: Tensor,
@@ -70,6 +72,7 @@ def solve(
     Args:
         kernel: `a ↦ K a`.
         precondition: Approximates `(l2 · I + W K / n)⁻¹`, for `W` the loss's Hessian.
+        newton: Applies that exactly, given `g` and `a`. It then replaces L-BFGS.
         tolerance: The largest gap between `K α + offset` and `g`, relative to the targets' size.
     """
     n, size = len(targets), float(targets.square().mean().sqrt()) or 1.0
@@ -77,38 +80,42 @@ def solve(
     def paired(coefficients: Tensor) -> Tensor:
         return torch.stack([coefficients, kernel(coefficients)])
 
-    def dot(a: Tensor, b: Tensor) -> Tensor:
-        return torch.vdot(a[0].flatten(), b[1].flatten())
+    def dot(a: Tensor, b: Tensor) -> float:
+        return float(torch.vdot(a[0].flatten(), b[1].flatten()))
 
     def residual(point: Tensor) -> Tensor:
-        return loss.gradient(point[1] + offset, targets) / n + l2 * point[0]
+        return (loss.mean(point[1] + offset) - wanted) / n + l2 * point[0]
 
     def slope(point: Tensor, direction: Tensor, length: float) -> float:
-        return float((residual(point + length * direction) * direction[1]).sum())
+        return dot(residual(point.add(direction, alpha=length))[None], direction)
 
-    point = targets.new_zeros(2, *targets.shape)
+    point, wanted = targets.new_zeros(2, *targets.shape), loss.mean(targets)
     gradient = paired(residual(point))
-    history: list[tuple[Tensor, Tensor]] = []
+    history: list[tuple[Tensor, Tensor, float]] = []
     memory = max(5, min(_MEMORY, 2**26 // point.numel()))
     for _ in range(ITERATIONS):
         gap = float(gradient[1].abs().max()) / l2 / size
         if gap <= tolerance:
             return point[0] - gradient[0] / l2
         direction, shares = -gradient, []
-        for step, change in reversed(history):
-            shares.append(dot(step, direction) / dot(step, change))
-            direction = direction - shares[-1] * change
-        direction = precondition(direction)
-        for (step, change), share in zip(history, reversed(shares)):
-            direction = direction + (share - dot(change, direction) / dot(step, change)) * step
-        if not (length := _line_search(partial(slope, point, direction))):
+        for step, change, curvature in reversed(history):
+            shares.append(dot(step, direction) / curvature)
+            direction.sub_(change, alpha=shares[-1])
+        direction = (
+            paired(newton(point[1] + offset, direction[0])) if newton else precondition(direction)
+        )
+        for (step, change, curvature), share in zip(history, reversed(shares)):
+            direction.add_(step, alpha=share - dot(change, direction) / curvature)
+        if not (length := _line_search(cache(partial(slope, point, direction)))):
             if not history:
                 break
             history = []
             continue
         point = point + length * direction
         before, gradient = gradient, paired(residual(point))
-        history = [*history[1 - memory :], (length * direction, gradient - before)]
+        step, change = length * direction, gradient - before
+        if not newton and (curvature := dot(step, change)) > 0:
+            history = [*history[1 - memory :], (step, change, curvature)]
     raise NumericalError(
         f"The surrogate's scores miss its prediction by {gap:.1e} of the outputs' size; expected "
         f"{tolerance:g}. Raise `l2` (now {l2:g}) or `tolerance`, or use a float64 model."
@@ -143,4 +150,4 @@ def _line_search(slope: Callable[[float], float]) -> float:
     high = 1.0
     while slope(high) < 0 and high < 1e12:
         high *= 4
-    return brentq(slope, 0.0, high, xtol=1e-300, rtol=1e-6, maxiter=500) if high < 1e12 else 0.0
+    return brentq(slope, 0.0, high, xtol=1e-300, rtol=1e-4, maxiter=500) if high < 1e12 else 0.0

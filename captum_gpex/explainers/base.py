@@ -22,7 +22,7 @@ from .._data import TrainSet
 from .._isolation import isolated
 from .._loss_values import LossFunction, PerExample
 from .._network import Layer, Network
-from .._store import Store
+from .._store import Store, Weak
 from .._tensors import at_least_single, require_finite, wide
 from ..errors import StaleError
 from ..kernels import Kernel, as_kernel
@@ -281,7 +281,7 @@ class Explainer(DataInfluence):
             term.restore(term.fit() if states is None else states[place])
         self._context.limit_batch(sum(term.example_bytes() for term in self._terms))
         self._scorer = Scorer(self._context, self._terms, self._dtype)
-        compute = partial(self._scorer.embed, direction=self._importance, local=self._local)
+        compute = partial(self._scorer.embed, direction=Weak(self._importance), local=self._local)
         self._store = Store(self._train, compute, self._context.budget, "Scoring")
         self._state = self._fit() if states is None else states[-1]
         self._index = None

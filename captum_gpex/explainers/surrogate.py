@@ -58,9 +58,8 @@ class SurrogateDerivative(KernelMachine):
         # Away from the squared loss, a tenth of the bound is nearer the typical curvature.
         typical = matrix.loss.steepness() / (10 if matrix.loss.link else 1)
         resolvent = matrix.resolvent(len(self._train) * self.l2 / typical)
-        importance = solve(
-            matrix, resolvent, matrix.loss, matrix.targets, offset, self.l2, self.tolerance
-        )
+        problem = matrix.loss, matrix.targets, offset, self.l2, self.tolerance
+        importance = solve(matrix, resolvent, matrix.newton(self.l2), *problem)
         weights = {f"weights {i}": each for i, each in enumerate(matrix.weights(importance))}
         return {"importance": importance, **weights}
 

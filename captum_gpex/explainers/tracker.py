@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
 from functools import partial
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .. import _archive
-from .._batch import read_batch
+from .._batch import labels_of
 from .._data import loader_like
 from .._isolation import explaining
 from .._loss_values import LossFunction
@@ -73,7 +73,7 @@ class Tracker:
         self.max_snapshots, self.steps = max_snapshots, 0
         self.snapshots: dict[int, dict[str, Tensor]] = {}
         self._ledger = Ledger(len(self.dataset), loss_fn)
-        self._current: tuple[Tensor, Tensor | None] | None = None
+        self._current: tuple[np.ndarray, Tensor | None] | None = None
         self._twin: Any = None
         while hasattr(optimizer, "optimizer"):  # Lightning's and Accelerate's wrappers
             optimizer = optimizer.optimizer  # type: ignore[union-attr]
@@ -96,10 +96,7 @@ class Tracker:
         with self.model.register_forward_hook(_Hook(self._on_forward)):
             try:
                 for batch in self._twin:
-                    labels = None
-                    with suppress(InputError):
-                        labels = read_batch(batch).labels
-                    self._current = self._twin.batch_sampler.given.popleft(), labels
+                    self._current = self._twin.batch_sampler.given.popleft(), labels_of(batch)
                     yield batch
             finally:
                 self._current = None
@@ -113,26 +110,8 @@ class Tracker:
                 gradient, as in validation, are ignored.
             labels: Optional. They give `mean_loss`, and an exact check against an explainer's data.
         """
-        outputs = output_tensor(outputs)
-        if not outputs.requires_grad or explaining.get():
-            return
-        if not self.snapshots and self.max_snapshots:
-            self._snapshot()
-        indices, values = torch.as_tensor(indices).flatten(), outputs.detach().clone()
-        labels = None if labels is None else labels.detach().clone()
-
-        def on_gradient(gradient: Tensor) -> None:
-            if len(indices) > 1 and gradient.shape[:1] != indices.shape:
-                raise InputError(
-                    f"Outputs of shape {tuple(gradient.shape)} were trained on for {len(indices)} "
-                    "examples; expected one row each. If the loop splits or repeats a batch, call "
-                    "`tracker.record(indices, outputs)` with each row's index."
-                )
-            self._pending.add(
-                Entry(indices, values, labels, gradient.detach().clone(), self._scale(gradient))
-            )
-
-        outputs.register_hook(on_gradient)
+        indices = torch.as_tensor(indices).flatten().clone()
+        self._record(indices, outputs, None if labels is None else labels.detach())
 
     @property
     def importance(self) -> Tensor:
@@ -186,9 +165,32 @@ class Tracker:
                 "For a second optimiser, make a new tracker and load this one's `state_dict`."
             )
 
+    def _record(self, indices: Any, outputs: Any, labels: Tensor | None) -> None:
+        """This runs in every step of training, so it touches few tensors."""
+        outputs = output_tensor(outputs)
+        if not outputs.requires_grad or explaining.get():
+            return
+        if not self.snapshots and self.max_snapshots:
+            self._snapshot()
+        values, count = None, len(indices)
+        if labels is not None:
+            values, labels = outputs.detach().clone(), labels.clone()
+
+        def on_gradient(gradient: Tensor) -> None:
+            if count > 1 and gradient.shape[:1] != (count,):
+                raise InputError(
+                    f"Outputs of shape {tuple(gradient.shape)} were trained on for {count} "
+                    "examples; expected one row each. If the loop splits or repeats a batch, call "
+                    "`tracker.record(indices, outputs)` with each row's index."
+                )
+            gradient = gradient.detach() if gradient.requires_grad else gradient
+            self._pending.add(Entry(indices, values, labels, gradient, self._scale(gradient)))
+
+        outputs.register_hook(on_gradient)
+
     def _on_forward(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
         if self._current is not None and module is self.model:
-            self.record(self._current[0], outputs, self._current[1])
+            self._record(self._current[0], outputs, self._current[1])
 
     def _on_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         entries = self._pending.take()
@@ -241,7 +243,7 @@ class _Remembered:
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
-        self.given: deque[Tensor] = deque()
+        self.given: deque[np.ndarray] = deque()
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -252,7 +254,7 @@ class _Remembered:
 
     def _remember(self, batches: Iterator[Any]) -> Iterator[Iterable[int]]:
         for indices in batches:
-            self.given.append(torch.as_tensor(indices))
+            self.given.append(np.array(indices))
             yield indices
 
 

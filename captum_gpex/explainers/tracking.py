@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from .._batch import Batch
 from .._checkpoints import Checkpoints, LoadFunction, list_checkpoints, read_checkpoint
 from .._context import Context, positive
+from .._store import Weak
 from .._tensors import require_finite, rows, wide
 from ..errors import InputError
 from ..kernels import Kernel
@@ -65,7 +66,9 @@ class TrackingRepresenter(Explainer):
         `checkpoints` and `checkpoints_load_func`, which returns `η_c`, are as in `TracInCP`.
         """
         self = cls._rebuild(model, train_dataset, {}, kernel=kernel, **options)
-        self._source = partial(self._over, list_checkpoints(checkpoints), checkpoints_load_func)
+        self._source = partial(
+            Weak(self._over), list_checkpoints(checkpoints), checkpoints_load_func
+        )
         return self
 
     @classmethod
@@ -88,12 +91,7 @@ class TrackingRepresenter(Explainer):
         steps = int(positive("steps", steps))
         rate = None if learning_rate is None else positive("learning_rate", learning_rate)
         self = cls._rebuild(model, train_dataset, {}, kernel=kernel, **options)
-
-        def source() -> Tensor:
-            matrix = KernelMatrix(self._scorer)
-            return descend(matrix, matrix.loss, matrix.targets, steps, rate)
-
-        self._source = source
+        self._source = partial(Weak(self._descended), steps, rate)
         return self
 
     def _check(self) -> None:
@@ -112,6 +110,10 @@ class TrackingRepresenter(Explainer):
         if batch.role == "query":
             return super()._self_influence(batch)
         return self._scorer.bilinear(batch, self._test_descent, self._importance)
+
+    def _descended(self, steps: int, rate: float | None) -> Tensor:
+        matrix = KernelMatrix(self._scorer)
+        return descend(matrix, matrix.loss, matrix.targets, steps, rate)
 
     def _over(self, checkpoints: list[Any], load: LoadFunction | None) -> Tensor:
         total: Any = 0
