@@ -99,8 +99,8 @@ def peer_result(name, peer, call):
 def test_race(benchmark, report, name, explainer, peer, call):
     if peer is dattri and name == "transformer":
         pytest.skip("dattri finds no last layer inside a submodule")
-    if (name, peer, call) == ("resnet18", kronfluence, "self-influence"):
-        pytest.skip("kronfluence takes too long")
+    if peer is kronfluence and name == "resnet18":
+        pytest.skip("kronfluence's eigendecomposition does not converge")
     (trained, test_set), one_pass = prepared(name), floor(name)
     fitted = EXPLAINERS[explainer](trained).fit() if call == "1 query" else None
     rounds = 9 if name in LIGHT else 1 if peer is kronfluence else 3

@@ -188,6 +188,10 @@ class Context:
         network = self.network
         if network.device.type != "cpu" or all(p.ndim != 4 for p in network.named.values()):
             return
+        if self.activation_bytes * len(self.train) < 8 * sum(
+            p.nbytes for p in network.named.values()
+        ):
+            return  # finding out would cost more than it saves
         names = network.parameter_names(frozen=True)
 
         def results() -> tuple[Tensor, Tensor]:

@@ -45,6 +45,11 @@ def network(function):
     return Net(function, **convolutions, **norms, **others).double().eval()
 
 
+def many(*tensors):
+    """Forty copies, since the layout is not tried on a small training set."""
+    return TensorDataset(*(torch.cat([tensor] * 40) for tensor in tensors))
+
+
 def scores(model, loss, queries, train):
     """From gradients within batches, since torch's own are wrong for some lone examples."""
 
@@ -60,8 +65,8 @@ def scores(model, loss, queries, train):
 def test_one_query_and_a_last_batch_of_one(name):
     model, loss = network(MODELS[name]), nn.CrossEntropyLoss(reduction="none")
     x, y = torch.randn(7, 3, 6, 6).double(), torch.arange(7) % 3
-    found = cg.TargetDerivative(model, TensorDataset(x, y), batch_size=3).influence((x[:1], y[:1]))
-    assert_close(found, scores(model, loss, (x, y), (x, y))[:1])
+    found = cg.TargetDerivative(model, many(x, y), batch_size=279).influence((x[:1], y[:1]))
+    assert_close(40 * found, scores(model, loss, (x, y), (x, y))[:1].repeat(1, 40))
 
 
 def test_a_loss_that_views_the_outputs():
@@ -70,12 +75,12 @@ def test_a_loss_that_views_the_outputs():
 
     model = network(lambda m, x: m.conv(x))
     data = torch.randn(5, 3, 3, 3).double(), torch.randn(5, 16).double()
-    found = cg.TargetDerivative(model, TensorDataset(*data), loss_fn=loss).influence(data)
+    found = 40 * cg.TargetDerivative(model, many(*data), loss_fn=loss).influence(data)[:, :5]
     assert_close(found, scores(model, loss, data, data))
 
 
 def test_a_view_that_only_larger_queries_cannot_take():
     model, y = network(MODELS["a view after a convolution"]), torch.arange(5) % 3
     train, queries = ((torch.randn(5, 3, side, side).double(), y) for side in (2, 4))
-    found = cg.TargetDerivative(model, TensorDataset(*train)).influence(queries)
+    found = 40 * cg.TargetDerivative(model, many(*train)).influence(queries)[:, :5]
     assert_close(found, scores(model, nn.CrossEntropyLoss(reduction="none"), queries, train))

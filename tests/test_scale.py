@@ -144,3 +144,11 @@ def test_features_are_freed_with_the_explainer(name):
         assert stores() == before
     finally:
         gc.enable()
+
+
+def test_many_queries_on_a_table_give_the_scores_of_few():
+    model, make = build("large table")
+    data = *make(300), torch.arange(300) % 3
+    explainer = cg.TargetDerivative(model, TensorDataset(*(tensor[:20] for tensor in data)))
+    few = [explainer.influence(part) for part in zip(*(tensor.split(50) for tensor in data))]
+    assert_close(explainer.influence(data), torch.cat(few))

@@ -66,7 +66,7 @@ class LowRank(Curvature):
         return (features.squared_norms() - explained).clamp(min=0) / self.state["damping"]
 
     def query_bytes(self, features: Features) -> int:
-        return 3 * super().query_bytes(features) // 2
+        return 3 * super().query_bytes(features)  # a sum, its next term and their temporaries
 
     def _others(self, every: Store, whiten: Tensor, noise: float) -> Tensor:
         """The outer products of the other rows' coordinates in the span, over `noise`."""
@@ -96,5 +96,8 @@ class LowRank(Curvature):
 
     def _cross(self, features: Features) -> Tensor:
         """`R g` for each row `g`: (rows, inducing rows)."""
-        features = features.as_query()
-        return torch.cat([features.inner(rows) for rows in self._inducing()], 1)
+        size = max(1, self.context.budget.batch // 4 // max(1, features.query_bytes()))
+        parts = (features[at : at + size].as_query() for at in range(0, len(features), size))
+        return torch.cat(
+            [torch.cat([part.inner(rows) for rows in self._inducing()], 1) for part in parts]
+        )

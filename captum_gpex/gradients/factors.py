@@ -18,6 +18,7 @@ from torch import Tensor
 from .._tensors import product
 
 _SCRATCH = 2**22  # elements of one temporary on a CPU: small ones are reused, large ones fault in
+_GROUP = 128  # queries whose embedding gradients share a table of the rows that they use
 
 
 class Factor:
@@ -232,31 +233,38 @@ class Lookup(Factor):
         return self
 
     def query_elements(self) -> int:
-        return 2 * min(self.shape[0], 64 * self.index.shape[1]) * self.shape[1]  # see `used`
+        return min(self.shape[0], _GROUP * self.index.shape[1]) * self.shape[1]  # see `used`
 
     def product_cost(self) -> int:
         return self.index.shape[1] * self.shape[1]
 
     @cached_property
-    def used(self) -> tuple[Tensor, Dense]:
-        """The tables without the rows that none uses, and each row's place there (0 if unused)."""
-        rows, places = self.index.unique(return_inverse=True)
-        place = self.index.new_zeros(self.shape[0])
-        place[rows] = torch.arange(1, len(rows) + 1, device=rows.device)
-        return place, Dense(Lookup(places + 1, self.values, len(rows) + 1).dense())
+    def used(self) -> list[tuple[Tensor, Tensor]]:
+        """For each group of examples: every row's place among those that the group uses (0 if
+        unused), and the tables of those rows, `by_entry`."""
+        groups = []
+        for index, values in zip(self.index.split(_GROUP), self.values.split(_GROUP)):
+            rows, places = index.unique(return_inverse=True)
+            place = index.new_zeros(self.shape[0])
+            place[rows] = torch.arange(1, len(rows) + 1, device=rows.device)
+            groups.append(
+                (place, Dense(Lookup(places + 1, values, len(rows) + 1).dense()).by_entry)
+            )
+        return groups
 
     def inner(self, query: Factor) -> Tensor:
-        index, width = self.index, self.shape[1]
         if isinstance(query, Lookup):
-            place, table = query.used
-            index = place[index]
-        else:
-            table = query if isinstance(query, Dense) else Dense(query.dense())
-        entries = index[..., None] * width + torch.arange(width, device=index.device)
-        weights = self.values.flatten(1).to(table.values.dtype)
-        return F.embedding_bag(
-            entries.flatten(1), table.by_entry, mode="sum", per_sample_weights=weights
-        ).T
+            return torch.cat(
+                [self._gather(place[self.index], table) for place, table in query.used]
+            )
+        query = query if isinstance(query, Dense) else Dense(query.dense())
+        return self._gather(self.index, query.by_entry)
+
+    def _gather(self, index: Tensor, table: Tensor) -> Tensor:
+        width = self.shape[1]
+        entries = (index[..., None] * width + torch.arange(width, device=index.device)).flatten(1)
+        weights = self.values.flatten(1).to(table.dtype)
+        return F.embedding_bag(entries, table, mode="sum", per_sample_weights=weights).T
 
     def merged(self) -> Tensor:
         """`values` with each example's repeats of a row moved to one position, zero at the rest."""
