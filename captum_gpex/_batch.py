@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .errors import InputError
 
-_LABEL_KEYS = ("labels", "label")
+LABEL_KEYS = ("labels", "label")
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,8 @@ def read_batch(raw: Any, *, labelled: bool = True, extra: Any = None) -> Batch:
     if isinstance(raw, Batch):
         inputs, kwargs = raw.inputs, raw.kwargs
     elif isinstance(raw, Mapping):
-        kwargs = {key: value for key, value in raw.items() if key not in _LABEL_KEYS}
-        labels = next((raw[key] for key in _LABEL_KEYS if key in raw), None)
+        kwargs = {key: value for key, value in raw.items() if key not in LABEL_KEYS}
+        labels = next((raw[key] for key in LABEL_KEYS if key in raw), None)
     elif not isinstance(raw, tuple | list) or isinstance(raw, torch.nn.utils.rnn.PackedSequence):
         inputs = (raw,)
     elif labelled and len(raw) > 1:

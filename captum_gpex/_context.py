@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from functools import cached_property
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -226,6 +226,13 @@ def positive(name: str, value: Any, alternative: str = "") -> float:
     if not (isinstance(value, Real) and 0 < float(value) < float("inf")):
         raise InputError(f"{name} is {value!r}; expected a positive number{alternative}.")
     return float(value)
+
+
+def integer(name: str, value: Any, least: int = 1) -> int:
+    """Returns an argument that must be an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}; expected an integer of at least {least}.")
+    return int(value)
 
 
 def _check_weights(network: Network) -> None:

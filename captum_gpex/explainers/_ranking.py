@@ -20,6 +20,11 @@ def check_k(k: int | None) -> None:
         raise InputError(f"k is {k!r}; expected a positive integer, or None for all scores.")
 
 
+def query_bytes(train: TrainSet, k: int | None) -> int:
+    """The memory that one query's scores take while they are gathered."""
+    return 32 * (train.batch_size + (0 if k is None else min(_backlog(k), len(train))))
+
+
 def dense(chunks: Chunks, train: TrainSet, dtype: torch.dtype) -> Tensor:
     """All scores, (queries, training examples)."""
     result, start = None, 0
@@ -44,7 +49,7 @@ def top(chunks: Chunks, train: TrainSet, k: int, largest: bool, dtype: torch.dty
     for positions, scores in chunks:
         indices.append(positions.to(scores.device).expand_as(scores))
         values.append(scores)
-        if sum(part.shape[1] for part in values) >= 2 * k + 1024:
+        if sum(part.shape[1] for part in values) >= _backlog(k):
             prune()
     prune()
     indices[:], values[:] = [train.gather(indices[0], 1)], [train.gather(values[0], 1)]
@@ -57,3 +62,8 @@ def join(parts: list) -> Tensor | TopK:
     if len(parts) == 1:
         return parts[0]
     return TopK(*map(torch.cat, zip(*parts))) if isinstance(parts[0], tuple) else torch.cat(parts)
+
+
+def _backlog(k: int) -> int:
+    """How many scores of a query may wait before all but the top `k` are dropped."""
+    return 2 * k + 1024

@@ -54,8 +54,7 @@ class Scorer:
 
         `batches(limit)` gives them in batches of at most `limit`.
         """
-        train = self.context.train
-        scores = 32 * (train.batch_size + (0 if k is None else min(2 * k + 1024, len(train))))
+        scores = _ranking.query_bytes(self.context.train, k)
         each = scores + sum(term.query_bytes() for term in self.terms)
         limit = max(1, self.context.budget.queries // each)
         pending: list[Block] = []

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from .._batch import Batch
-from .._context import positive
+from .._context import integer, positive
 from .._network import Layer, Network
 from .._tensors import at_least_single, rows, wide
 from ..errors import InputError
@@ -27,7 +27,7 @@ from .kernel import LearnedKernel
 from .learning import inducing_points, learn
 from .neighbors import nearest, paired
 from .pipeline import Pipeline, substituted
-from .training import Training, require_integer, varying
+from .training import Training, varying
 
 
 class GPEX(KernelMachine):
@@ -75,7 +75,7 @@ class GPEX(KernelMachine):
         training: Training | None = None,
         **options: Any,
     ) -> None:
-        require_integer("dim", dim, 3 if mapping is None else 1)
+        integer("dim", dim, 3 if mapping is None else 1)
         if not isinstance(mapping, nn.Module | str | None):
             raise InputError(
                 f"mapping is a {type(mapping).__name__}; expected a torch.nn.Module, the name of a "

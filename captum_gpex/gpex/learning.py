@@ -8,13 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _archive
+from .._context import integer
 from .._data import contents, seeded
 from ..errors import InputError
 from ..kernels.base import State
 from .frozen_procedure import FrozenProcedure
 from .kernel import MAPPING, LearnedKernel
 from .paper_procedure import PaperProcedure
-from .training import Procedure, Training, require_integer, reseed, train
+from .training import Procedure, Training, reseed, train
 
 _SHAPING = ("batch_size", "mixing", "detach_variance")  # a resumed fit must keep these settings
 
@@ -24,7 +25,7 @@ def inducing_points(inducing: Any, count: int, seed: int) -> Tensor | None:
     if inducing is None:
         return None
     if isinstance(inducing, Integral):
-        require_integer("inducing", inducing, 1)
+        integer("inducing", inducing, 1)
         return torch.randperm(count, generator=seeded(seed))[: int(inducing)].sort().values
     given = torch.as_tensor(inducing).cpu()
     integers = given.ndim == 1 and not given.is_floating_point() and given.dtype != torch.bool

@@ -39,7 +39,7 @@ def nearest(
             scores = torch.cat([v @ u[:, h].T for h, v in zip(distinct, vectors.split(counts))])
             yield indices, scores.masked_fill_(~inducing[indices].to(u.device), -torch.inf)
 
-    size = max(1, kernel.context.budget.queries // (32 * (train.batch_size + 2 * k + 1024)))
+    size = max(1, kernel.context.budget.queries // _ranking.query_bytes(train, k))
     blocks = zip(vectors[order].split(size), heads.split(size))
     best = _ranking.join([_ranking.top(chunks(*b), train, k, True, vectors.dtype) for b in blocks])
     return TopK(*(part[order.argsort()] for part in best))

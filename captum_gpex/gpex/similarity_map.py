@@ -11,7 +11,7 @@ from captum.log import log_usage
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._batch import Batch
+from .._batch import LABEL_KEYS, Batch
 from .._tensors import at_least_single, rows
 from ..errors import InputError
 from ..explainers._queries import Target
@@ -69,7 +69,7 @@ class SimilarityMap(Attribution):
             pairs = paired(self.gpex._term, inputs, other, target, extra)
             maps = iter([torch.cat(parts) for parts in zip(*(self._maps(*p) for p in pairs))])
         if isinstance(inputs, Mapping):
-            inputs = {key: value for key, value in inputs.items() if key not in ("labels", "label")}
+            inputs = {key: value for key, value in inputs.items() if key not in LABEL_KEYS}
         shaped = Batch((inputs,)).map(lambda tensor: next(maps, None))
         return shaped.inputs[0]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
 from .. import _archive
-from .._context import Context, positive
+from .._context import Context, integer, positive
 from ..errors import InputError, NumericalError, StaleError
 from .mappings import Mapping
 
@@ -49,7 +48,7 @@ class Training:
     def __post_init__(self) -> None:
         for name, least in (("steps", 0), ("patience", 1), ("batch_size", 2)):
             if getattr(self, name) is not None:
-                require_integer(name, getattr(self, name), least)
+                integer(name, getattr(self, name), least)
         if self.learning_rate is not None:
             positive("learning_rate", self.learning_rate)
         if self.steps is None and self.patience is None:
@@ -136,11 +135,6 @@ def split(count: int) -> tuple[Tensor, Tensor]:
 def varying(outputs: Tensor) -> Tensor:
     """Which heads of (examples, heads) vary by more than rounding."""
     return (outputs - outputs[:1]).abs().amax(0) > 1e-6 * outputs.abs().amax(0)
-
-
-def require_integer(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} is {value!r}; expected an integer of at least {least}.")
 
 
 def _correlation(outputs: Tensor, means: Tensor) -> float:

@@ -1,7 +1,6 @@
 """Finished results on disk, in a folder named after everything that they depend on."""
 
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from .._archive import atomic
 from ..errors import InputError
 from ._fingerprint import fingerprint
 
@@ -55,7 +55,5 @@ class Cache:
 
 
 def _write(path: Path, data: bytes) -> None:
-    """All or nothing, whenever the process is killed."""
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+    with atomic(path) as temporary:
+        temporary.write_bytes(data)

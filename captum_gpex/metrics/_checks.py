@@ -7,13 +7,6 @@ from typing import Any
 from ..errors import InputError
 
 
-def positive_integer(name: str, value: Any, least: int = 1) -> int:
-    """Returns an argument that must be an integer of at least `least`."""
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} is {value!r}; expected an integer of at least {least}.")
-    return int(value)
-
-
 def distinct_seeds(seeds: Any) -> list[int]:
     """Returns the seeds, of which none may repeat: a repeat would narrow the intervals."""
     values = list(seeds) if isinstance(seeds, Iterable) else []

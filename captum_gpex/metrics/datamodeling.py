@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from .._context import integer
 from .._data import seeded
 from ..errors import NumericalError
-from ._checks import positive_integer, share_of
+from ._checks import share_of
 from ._evaluation import RANDOM, Evaluation
 from ._retraining import Divergence, Run, TrainFunction
 from .report import Report
@@ -83,7 +84,7 @@ def linear_datamodeling_score(
         show_progress=show_progress,
     )
     size, retrainer, generator = evaluation.size, evaluation.retrainer, seeded(2**31 - 1)
-    count, subsets = share_of(size, fraction), positive_integer("subsets", subsets, least=3)
+    count, subsets = share_of(size, fraction), integer("subsets", subsets, least=3)
     masks = torch.stack([torch.randperm(size, generator=generator) < count for _ in range(subsets)])
     scores = evaluation.scores()
     scores[RANDOM] = torch.randn(1, *evaluation.shape[1:], generator=generator)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._batch import read_batch
+from .._context import integer
 from ..errors import InputError
-from ._checks import named, positive_integer
+from ._checks import named
 from ._scores import ask, dense, ranking
 from .report import Report
 
@@ -41,7 +42,7 @@ def top_overlap(explainers: Mapping[str, Any], inputs: Any, *, k: int = 10) -> O
         inputs: Two or more unrelated queries, as a labelled batch.
         k: How many of the strongest proponents to compare.
     """
-    labels, k = read_batch(inputs).require_labels().cpu(), positive_integer("k", k)
+    labels, k = read_batch(inputs).require_labels().cpu(), integer("k", k)
     if len(labels) < 2:
         raise InputError(f"inputs holds {len(labels)} queries; expected two or more to compare.")
     tops = {}

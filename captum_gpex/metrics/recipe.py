@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from .._batch import Batch
+from .._context import integer
 from .._data import TrainSet, contents, seeded
 from .._loss_values import LossFunction
 from .._network import Network
 from .._tensors import close
 from ..errors import InputError
-from ._checks import positive_integer
 from ._seeding import seeded_globally, training
 from ._stack import ELEMENTWISE, Stack
 
@@ -85,10 +85,10 @@ class Recipe:
                 f"optimizer_fn is a {type(self.optimizer_fn).__name__}; expected a function of the "
                 "parameters. Pass `functools.partial(torch.optim.SGD, lr=0.1)`, say."
             )
-        positive_integer("epochs", self.epochs)
-        positive_integer("batch_size", self.batch_size)
+        integer("epochs", self.epochs)
+        integer("batch_size", self.batch_size)
         if self.group_size is not None:
-            positive_integer("group_size", self.group_size)
+            integer("group_size", self.group_size)
 
     def __call__(self, dataset: Dataset, seed: int) -> nn.Module:
         """One trained model, in evaluation mode."""
