@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchvision
-from sklearn.datasets import load_diabetes, make_friedman1
+from sklearn.datasets import load_diabetes, load_digits, make_friedman1
 from torch.utils.data import TensorDataset
 
 Splits = tuple[TensorDataset, TensorDataset]
@@ -60,6 +60,13 @@ def images(name, size=None, folder=None, *, classes=None) -> Splits:
         x = x if x.shape[1] == 1 else 2 * x - 1
         splits.append(TensorDataset(x.flatten().view(x.shape), y[:limit].long().flatten()))
     return splits[0], splits[1]
+
+
+def small_digits() -> TensorDataset:
+    """scikit-learn's 1,797 digits of 8 × 8 pixels, enlarged and framed like MNIST's."""
+    x, y = map(torch.from_numpy, load_digits(return_X_y=True))
+    x = torch.nn.functional.interpolate(x.float().view(-1, 1, 8, 8) / 16, 20, mode="bilinear")
+    return TensorDataset(torch.nn.functional.pad(x, (4, 4, 4, 4)), y)
 
 
 def text_rows(name, folder=None):

@@ -6,13 +6,14 @@ model = TASKS["mlp"].model()
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from benchmarks.datasets import Splits, flip_labels, images, table, texts
+from benchmarks.datasets import Splits, flip_labels, images, small_digits, table, texts
+from captum_gpex.metrics import Recipe
 
 
 def mlp(classes=10):
@@ -60,6 +61,25 @@ def paper_cnn(channels=1, width=32, classes=2):
     )
 
 
+def normed_cnn(classes=8):
+    """Three strided convolutions of 8 to 32 channels with batch norm, pooled."""
+
+    def conv(inputs, outputs):
+        return nn.Conv2d(inputs, outputs, 3, stride=2), nn.BatchNorm2d(outputs), nn.ReLU()
+
+    return nn.Sequential(
+        *(*conv(3, 8), *conv(8, 16), *conv(16, 32)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, classes)),
+    )
+
+
+@cache
+def pretrained_cnn():
+    """`small_cnn` trained on scikit-learn's digits, with the same weights for every seed."""
+    with torch.random.fork_rng():
+        return Recipe(small_cnn, sgd(0.02), cross_entropy, epochs=15)(small_digits(), 0)
+
+
 class TextCNN(nn.Module):
     """The paper's text model: an embedding, three convolutions, a maximum and a linear layer.
 
@@ -79,6 +99,27 @@ class TextCNN(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.convolutions(self.embedding(tokens).transpose(1, 2)).amax(2))
+
+
+class Attender(nn.Module):
+    """One transformer block of width 16 with two heads, averaged over the words."""
+
+    def __init__(self, vocabulary=2000, dim=16, classes=2):
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, dim)
+        nn.init.normal_(self.embedding.weight, std=0.1)
+        self.project, self.mix = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
+        self.block = nn.Sequential(
+            nn.LayerNorm(dim), nn.Linear(dim, 2 * dim), nn.GELU(), nn.Linear(2 * dim, dim)
+        )
+        self.head = nn.Linear(dim, classes)
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        query, key, value = self.project(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        weights = (query @ key.mT / key.shape[3] ** 0.5).softmax(3)
+        x = x + self.mix((weights @ value).transpose(1, 2).flatten(2))
+        return self.head((x + self.block(x)).mean(1))
 
 
 def regressor(features=10):
@@ -114,6 +155,10 @@ def adam(rate):
     return partial(torch.optim.Adam, lr=rate)
 
 
+def adamw(rate):
+    return partial(torch.optim.AdamW, lr=rate, weight_decay=0.05)
+
+
 mnist = partial(images, "mnist")
 mnist2 = partial(images, "mnist", classes=(1, 5))
 cifar2 = partial(images, "cifar2", classes=(0, 1))
@@ -130,6 +175,9 @@ TASKS = {
     "diabetes": Task(partial(table, "diabetes"), 342, regressor, adam(1e-3), 60, mse_loss),
     "cifar_cnn": Task(cifar2, 2000, partial(small_cnn, 2, 3, 32), sgd(0.02), 15),
     "text_cnn": Task(partial(short_texts, "agnews2"), 2000, small_text_cnn, adam(3e-3), 8),
+    "fine_tuned": Task(mnist, 1000, pretrained_cnn, sgd(0.005), 10),
+    "kather_norm": Task(partial(images, "kather"), 1500, normed_cnn, adamw(3e-3), 12),
+    "attention": Task(partial(short_texts, "toxicity"), 2000, Attender, adamw(3e-3), 6),
     # The four tasks of the generalized representers paper, at its size and at a small one.
     "mnist2_paper": Task(mnist2, 12_000, paper_cnn, sgd(0.3, 0), 30),
     "cifar2_paper": Task(cifar2, 10_000, partial(paper_cnn, 3), sgd(0.2, 0), 60),
