@@ -38,7 +38,7 @@ class Size:
     paper: tuple[int, int]
 
 
-LDS_SEEDS = {"mlp": 3, "small_cnn": 3, "mlp_noisy": 1, "mlp_20k": 1}
+LDS_SEEDS = {"mlp": 3, "small_cnn": 3, "mlp_noisy": 2, "mlp_20k": 2}
 LDS_SEEDS |= {"cifar_cnn": 2, "text_cnn": 2, "friedman": 3, "diabetes": 3}
 LDS_SEEDS |= {"fine_tuned": 2, "kather_norm": 2, "attention": 2}
 SIZES = {
@@ -54,7 +54,7 @@ def chosen(names, wanted):
 
 
 def datamodel(options, name, rows, seeds):
-    """By row: the LDS, the overlap of the top tens, and the seconds."""
+    """The report on the LDS, that on the overlap of the top tens, and each row's seconds."""
     bench, rows = Bench(name, TASKS[name], options), chosen(rows, options.rows)
     if bench.train_set.tensors[1].is_floating_point():
         rows = [row for row in rows if row != NO_REGRESSION]
@@ -64,7 +64,7 @@ def datamodel(options, name, rows, seeds):
         metrics.linear_datamodeling_score, values, LDS_QUERIES, seeds=range(seeds)
     )
     overlap = metrics.top_overlap(values, bench.test_set[:LDS_QUERIES])
-    return report.lds, overlap, {row: result[1] for row, result in results.items()}
+    return report, overlap, {row: result[1] for row, result in results.items()}
 
 
 def lds(options):
@@ -74,7 +74,7 @@ def lds(options):
     for name in chosen(seeds, options.tasks):
         scores[name], overlaps[name], seconds[name] = datamodel(options, name, rows, seeds[name])
     return {
-        "lds": tables.with_ratios(scores, digits=2),
+        "lds": tables.datamodeling(scores),
         "overlap": tables.overlaps(overlaps),
         "lds-seconds": tables.seconds(seconds),
     }
@@ -125,7 +125,7 @@ def paper(options):
     minus = {task: report.auc_del_minus for task, report in reports.items()}
     plus = {task: report.auc_del_plus for task, report in reports.items()}
     return {
-        "paper-lds": tables.with_ratios(scores, digits=2),
+        "paper-lds": tables.datamodeling(scores),
         "paper-minus": tables.with_ratios(minus, digits=1),
         "paper-plus": tables.with_ratios(plus, digits=1, best=min),
         "paper-pairs": tables.pairs(reports),

@@ -58,6 +58,14 @@ def with_ratios(columns, digits, best=max):
     return markdown({h: _cells(v, digits) | _ratios(v, best) for h, v in columns.items()})
 
 
+def datamodeling(reports):
+    def column(report):
+        ceiling = {"*ceiling*": f"*{report.ceiling:.2f}*"}
+        return _cells(report.lds, 2) | ceiling | _ratios(report.lds, max)
+
+    return markdown({task: column(report) for task, report in reports.items()})
+
+
 def deletion(reports):
     columns = {}
     for task, report in reports.items():

@@ -338,6 +338,20 @@ def test_lds_leaves_out_subsets_that_diverge():
         report = lds({"true": true_scores()}, train, DATA, INPUTS, seeds=(0,))
     assert report.masks[:, 0].all() and len(report.masks) + len(report.diverged) == 60
     assert report.lds["true"].mean > 0.8
+    assert np.isnan(report.ceiling) and "limits" not in repr(report)
+
+
+@pytest.mark.parametrize("noise", [0, 0.2, 0.4])
+def test_the_ceiling_is_the_score_of_the_noiseless_truth(noise):
+    def train(dataset, seed):
+        shift = randn(D, 1, seed=hash((*dataset.indices, seed)) % 2**31)
+        return linear(ridge(dataset).weight.T + noise * shift)
+
+    report = lds({"true": true_scores()}, train, DATA, INPUTS, subsets=150)
+    truth = torch.cat([QUERIES @ solve(X[mask], Y[mask]) for mask in report.masks], 1)
+    best = [scipy.stats.spearmanr(*pair).statistic for pair in zip(truth, report.measured.T)]
+    assert report.ceiling == pytest.approx(np.mean(best), abs=0.07)
+    assert f"about {report.ceiling:.2f}" in repr(report)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(0, 0), (1, 0), (0, 1), (1, 1)])

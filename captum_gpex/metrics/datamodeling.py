@@ -1,7 +1,9 @@
 """The linear datamodeling score: do summed scores predict retraining on random subsets?"""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any, ClassVar
 
 import scipy.stats
@@ -25,6 +27,8 @@ class DatamodelingReport(Report):
         lds: By name, the score.
         masks: (subsets, train), true for the examples that each subset holds.
         measured: (subsets, queries), the prediction scores after retraining, averaged over seeds.
+        ceiling: About the LDS of scores that predict all but the seeds' own noise, going by how
+            well the seeds agree with each other. NaN for one seed.
     """
 
     headings: ClassVar = {"lds": "LDS (higher is better)"}
@@ -36,8 +40,9 @@ class DatamodelingReport(Report):
         measured: Tensor,
         runs: int = 0,
         diverged: Sequence[Divergence] = (),
+        ceiling: float = math.nan,
     ) -> None:
-        self.masks, self.measured = masks, measured
+        self.masks, self.measured, self.ceiling = masks, measured, ceiling
         samples = {}
         for name, by_seed in scores.items():
             # Seeds' scores are judged one by one: their average would be an ensemble's.
@@ -46,6 +51,10 @@ class DatamodelingReport(Report):
             samples[name] = torch.stack(tables).mean(0) if tables else measured * torch.nan
         super().__init__({"lds": samples}, runs, diverged)
         self.lds = self.estimates("lds")
+
+    def _caption(self) -> str:
+        limit = f" The seeds' noise limits the LDS to about {self.ceiling:.2f}."
+        return super()._caption() + limit * math.isfinite(self.ceiling)
 
 
 def linear_datamodeling_score(
@@ -101,8 +110,19 @@ def linear_datamodeling_score(
             "Lower the learning rate."
         )
     return DatamodelingReport(
-        scores, masks[sound], measured[sound], retrainer.made, retrainer.diverged
+        scores, masks[sound], measured[sound], retrainer.made, retrainer.diverged, _ceiling(by_seed)
     )
+
+
+def _ceiling(by_seed: Tensor) -> float:
+    """The root of the reliability of a mean over seeds, by the Spearman-Brown formula."""
+    pairs = map(torch.stack, combinations(by_seed, 2))
+    sound = [pair[:, pair.isfinite().all((0, 2))] for pair in pairs]
+    found = [float(_spearman_terms(*pair).mean()) for pair in sound if pair.shape[1] >= 3]
+    if not found:
+        return math.nan
+    agreement, seeds = max(0, sum(found) / len(found)), len(by_seed)
+    return math.sqrt(seeds * agreement / (1 + (seeds - 1) * agreement))
 
 
 def _spearman_terms(predicted: Tensor, measured: Tensor) -> Tensor:
