@@ -1,7 +1,7 @@
 """The training set: read by position, in batches, and sharded over ranks on request."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,7 @@ class TrainSet:
 
     Attributes:
         shard: The positions that this process reads: all of them, unless distributed.
+        ranks: How many processes share the set.
         batch_size: How many examples share a pass. The memory budget may lower it.
         ragged: Whether examples of different shapes cannot be collated.
         show_progress: Whether passes draw a bar.
@@ -43,14 +44,15 @@ class TrainSet:
         self.distributed = distributed
         self.show_progress = False
         self.ragged = False
-        self.shard = torch.arange(len(self))
+        self.shard, self.ranks = torch.arange(len(self)), 1
         if distributed:
             if not dist.is_initialized() or dist.get_world_size() > len(self):
                 raise InputError(
                     "distributed=True needs a process group with no more ranks than examples. "
                     "Call torch.distributed.init_process_group first."
                 )
-            self.shard = self.shard.tensor_split(dist.get_world_size())[dist.get_rank()]
+            self.ranks = dist.get_world_size()
+            self.shard = self.shard.tensor_split(self.ranks)[dist.get_rank()]
         self._columns, self._positions = (
             _columns(self.dataset) if self.collate is default_collate else ((), None)
         )
@@ -73,8 +75,14 @@ class TrainSet:
 
     def batches(self, indices: Tensor | None = None, task: str = "Reading") -> Iterator[Batch]:
         """The examples at `indices`, by default this process's shard, in order."""
-        indices = self.shard if indices is None else indices
-        parts = indices.split(self.batch_size) if len(indices) else ()
+        return self.stream(self.split(self.shard if indices is None else indices), task)
+
+    def split(self, indices: Tensor) -> Sequence[Tensor]:
+        """Runs of positions that each fit one pass."""
+        return indices.split(self.batch_size) if len(indices) else ()
+
+    def stream(self, parts: Sequence[Tensor], task: str) -> Iterator[Batch]:
+        """A batch for each run of positions, read by the loader's workers if it has any."""
         batches: Any = map(self.read, parts)
         if self.loader is not None and self.loader.num_workers and len(parts) > 1:
             loader = loader_like(self.loader, [part.tolist() for part in parts], torch.Generator())
@@ -90,13 +98,30 @@ class TrainSet:
         labels = self._columns[-1]
         return labels if self._positions is None else labels[self._positions]
 
-    def spread(self, count: int) -> Tensor:
-        """Up to `count` positions spread over the whole set, the same on every rank."""
-        if count >= len(self):
-            return torch.arange(len(self))
+    def own(self, indices: Tensor) -> Tensor:
+        """Those of the positions that lie in this process's shard."""
+        return indices[(self.shard[0] <= indices) & (indices <= self.shard[-1])]
+
+    def half(self, number: int, seed: int) -> Tensor:
+        """Sorted positions of a random half; numbers `2j` and `2j + 1` are complements.
+
+        It has one of every two neighbours, so it is even over shards and over sorted classes. A
+        very small set is not halved.
+        """
+        positions = torch.arange(len(self))
+        if len(self) < 8 * self.ranks:
+            return positions
+        sides = torch.randint(2, (len(self),), generator=seeded(seed, 2 * (number // 2)))
+        return positions[(sides[positions // 2] + positions + number) % 2 == 0]
+
+    def spread(self, count: int, among: Tensor | None = None) -> Tensor:
+        """Up to `count` positions spread over the set or `among` some, the same on every rank."""
+        size = len(self if among is None else among)
+        count = min(count, size)
         # An offset within each stride keeps periodic data (labels 0, 1, 0, 1, …) from aliasing.
-        offsets = torch.randint(len(self) // count, (count,), generator=seeded(0))
-        return torch.arange(count) * len(self) // count + offsets
+        offsets = torch.randint(size // count, (count,), generator=seeded(0))
+        chosen = torch.arange(count) * size // count + offsets
+        return chosen if among is None else among[chosen]
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum of a statistic over all shards, in place."""
@@ -127,9 +152,9 @@ class TrainSet:
         return replace(read_batch(raw), indices=indices, role="training example")
 
 
-def seeded(seed: int) -> torch.Generator:
+def seeded(seed: int, stream: int = 0) -> torch.Generator:
     """A CPU generator of its own, which leaves the global one alone."""
-    return torch.Generator().manual_seed(seed)
+    return torch.Generator().manual_seed(seed + 1_000_003 * stream)
 
 
 def contents(batch: Batch) -> str:

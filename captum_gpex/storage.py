@@ -24,6 +24,7 @@ from .gpex.explainer import GPEX
 from .gpex.kernel import LearnedKernel
 from .kernels import NTK, Influence, Kernel, LastLayer
 from .kernels.base import State, Sum
+from .kernels.half import HalfInfluence
 from .kernels.last_layer import Activations
 
 _EXPLAINERS: list[type[Explainer]] = [
@@ -35,7 +36,14 @@ _EXPLAINERS: list[type[Explainer]] = [
     TracInCPFast,
     TrackingRepresenter,
 ]
-_KERNELS: list[type[Kernel]] = [Activations, Influence, LastLayer, LearnedKernel, NTK]
+_KERNELS: list[type[Kernel]] = [
+    Activations,
+    HalfInfluence,
+    Influence,
+    LastLayer,
+    LearnedKernel,
+    NTK,
+]
 
 
 def load(

@@ -18,16 +18,27 @@ State = dict[str, Tensor]
 
 
 class Curvature(ABC):
-    """Applies `H⁻¹`, for `H = mean(J_iᵀ W_i J_i) + damping · I` and `W_i` the loss's Hessian."""
+    """Applies `H⁻¹`, for `H = mean(J_iᵀ W_i J_i) + damping · I` and `W_i` the loss's Hessian.
+
+    Args:
+        examples: The most from which a mean is estimated.
+        members: The sorted positions over which the mean runs; by default all.
+    """
 
     state: State
 
     def __init__(
-        self, context: Context, jacobian: Jacobian, temperature: float, examples: int | None = None
+        self,
+        context: Context,
+        jacobian: Jacobian,
+        temperature: float,
+        examples: int | None = None,
+        members: Tensor | None = None,
     ) -> None:
         self.context, self.jacobian, self.temperature = context, jacobian, temperature
         self.train = context.train
-        self.sample = self.train.spread(examples or len(self.train))
+        self.members = torch.arange(len(self.train)) if members is None else members
+        self.sample = self.train.spread(examples or len(self.train), self.members)
 
     @abstractmethod
     def fit(self, damping: float | None) -> State:
@@ -50,7 +61,7 @@ class Curvature(ABC):
 
     def batches(self, task: str) -> Iterator[Batch]:
         """This shard's part of `sample`, the examples from which a mean is estimated."""
-        return self.train.batches(self.sample[torch.isin(self.sample, self.train.shard)], task)
+        return self.train.batches(self.train.own(self.sample), task)
 
     def roots(self, batch: Batch, outputs: Tensor, sampled: bool = False) -> Tensor:
         """Vectors (count, examples, outputs) whose outer products sum to `W_i`.
@@ -80,10 +91,10 @@ class Curvature(ABC):
             root = loss.margin_root(trace.outputs, batch.require_labels(), self.temperature)
             return [trace.features(root)]
 
-    def scaled_damping(self, damping: float | None, trace: Tensor) -> Tensor:
-        """`damping`, or for None `3 · trace(H) / n`, given the rows' summed squared norms."""
+    def scaled_damping(self, damping: float | None, trace: Tensor, relative: float = 3) -> Tensor:
+        """`damping`, or for None `relative · trace(H) / n`, given the rows' summed squares."""
         if damping is None:
-            return 3 * self.checked(trace) / len(self.train) ** 2
+            return relative * self.checked(trace) / len(self.members) ** 2
         return trace.new_tensor(damping)
 
     def checked(self, trace: Tensor) -> Tensor:

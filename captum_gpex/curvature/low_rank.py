@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._batch import Batch
 from .._store import Store, Weak
 from .._tensors import product, wide
+from ..gradients.combination import combined, is_thin
 from ..gradients.features import Features
 from ..posterior import LowRankPosterior
 from .base import Curvature, State
@@ -19,27 +21,77 @@ INDUCING_ROWS = 2000
 class LowRank(Curvature):
     """`H` is the mean outer product of `margin_rows`, projected on the span of the longest.
 
-    With `R` those inducing rows, `H⁻¹ g = (g − Rᵀ B R g) / damping`, and fitting finds `B`.
+    With `R` those inducing rows, `H⁻¹ g = P (g − Rᵀ B R P g) / damping`, and fitting finds `B`.
+    The damping term of `H` is `damping · P⁻¹`, where the prior `P` is the identity in this class.
+
+    Args:
+        rows: The most inducing rows.
+        relative: The default damping, in units of `trace(P H) / n`.
     """
 
-    def __init__(self, *arguments: Any, rows: int | None = None) -> None:
+    _shortest = 0.0  # of the mean length, below which a row is only projected
+
+    def __init__(self, *arguments: Any, rows: int | None = None, relative: float = 3) -> None:
         super().__init__(*arguments)
         self.most = min(rows or INDUCING_ROWS, int((self.context.budget.queries / 48) ** 0.5))
+        self.relative = relative
 
     def fit(self, damping: float | None) -> State:
-        every = Store(self.train, self.margin_rows, self.context.budget.scratch(), "Curvature")
-        lengths = [sum(rows.squared_norms() for rows in chunk) for _, chunk in every]
+        budget, own = self.context.budget.scratch(), self.train.own(self.members)
+        every = Store(self.train, self.margin_rows, budget, "Curvature", own)
+        self.state = self._fit_prior(every)
+        lengths = [sum(map(self._lengths, chunk)) for _, chunk in every]
         length = self.train.gather(torch.cat(lengths))  # type: ignore[arg-type]
-        shift = self.scaled_damping(damping, length.sum())
-        noise = len(self.train) * float(shift)
-        count = max(1, self.most // len(self.margin_rows(self.context.probe)))
+        shift = self.scaled_damping(damping, length.sum(), self.relative)
+        count = self.most // len(self.margin_rows(self.context.probe))
+        count = max(1, min(count, int((length >= self._shortest * length.mean()).sum())))
         longest = length.argsort(descending=True, stable=True)[:count].sort().values.cpu()
-        self.state = {"inducing": longest, "damping": shift}
-        gram = torch.cat([self._cross(rows) for rows in self._inducing()])
+        self.state |= {"inducing": self.members[longest], "damping": shift}
+        batches = self.train.batches(self.state["inducing"], "Gram matrix")
+        gram = torch.cat([self._cross(rows) for b in batches for rows in self.margin_rows(b)])
+        return self.state | self._fit_middle(gram, len(self.members) * float(shift), every)
+
+    def solve(self, features: Features) -> Features:
+        unit = Features(features.factors, torch.ones_like(features.scale))
+        weights = -self._through(self._cross(unit))
+        solved = combined(self._prior(features), weights, self._inducing())
+        return solved * (1 / self.state["damping"])
+
+    def quadratic(self, features: Features) -> Tensor:
+        cross = self._cross(Features(features.factors, torch.ones_like(features.scale)))
+        explained = (self._through(cross) * cross).sum(1) * features.scale**2
+        return (self._lengths(features) - explained).clamp(min=0) / self.state["damping"]
+
+    def query_bytes(self, features: Features) -> int:
+        """Weights for the thin factors; for the others a sum, its next term and temporaries."""
+        rows, factors = len(self.state["middle"]), features.factors.values()
+        sizes = (
+            rows + f.query_elements() if is_thin(f) else 3 * f.shape[0] * f.shape[1]
+            for f in factors
+        )
+        return (sum(sizes) + 4 * rows) * self.jacobian.like.element_size()
+
+    def _fit_prior(self, every: Store) -> State:
+        return {}
+
+    def _prior(self, features: Features) -> Features:
+        """`P g` for each row `g`."""
+        return features
+
+    def _lengths(self, features: Features) -> Tensor:
+        """`g · P g` for each row `g`."""
+        return features.squared_norms()
+
+    def _through(self, cross: Tensor) -> Tensor:
+        """`cross @ B`."""
+        return cross @ self.state["middle"]
+
+    def _fit_middle(self, gram: Tensor, noise: float, every: Store) -> State:
+        """What `_through` needs, given `R P Rᵀ` and `n · damping`."""
         identity = torch.eye(len(gram)).to(gram)
-        if len(longest) == len(self.train):
+        if len(self.state["inducing"]) == len(self.members):
             system = LowRankPosterior.from_gram(gram[None], 0 * gram[:, :1], noise)
-            return self.state | {"middle": system.solve(identity[:, None])[:, 0]}
+            return {"middle": system.solve(identity[:, None])[:, 0]}
         # `whiten @ R` is an orthonormal basis of the span; the jitter absorbs dependent rows.
         jitter = 1e-4 * gram.diagonal().mean() + 1e-12 * noise
         factor = torch.linalg.cholesky(gram + jitter * identity)
@@ -48,32 +100,14 @@ class LowRank(Curvature):
         known = whiten @ gram / noise**0.5
         outer = known @ known.T + self._others(every, whiten * noise**0.5, noise)
         posterior = LowRankPosterior(outer[None], 0 * outer[:1], 1.0)
-        return self.state | {
-            "middle": (whiten.T - posterior.solve(whiten.T[:, None])[:, 0]) @ whiten
-        }
-
-    def solve(self, features: Features) -> Features:
-        weights, start = -self._cross(features) @ self.state["middle"], 0
-        total = features
-        for rows in self._inducing():
-            total = rows.combine(weights[:, start : start + len(rows)]).plus(total)
-            start += len(rows)
-        return total * (1 / self.state["damping"])
-
-    def quadratic(self, features: Features) -> Tensor:
-        cross = self._cross(features)
-        explained = ((cross @ self.state["middle"]) * cross).sum(1)
-        return (features.squared_norms() - explained).clamp(min=0) / self.state["damping"]
-
-    def query_bytes(self, features: Features) -> int:
-        return 3 * super().query_bytes(features)  # a sum, its next term and their temporaries
+        return {"middle": (whiten.T - posterior.solve(whiten.T[:, None])[:, 0]) @ whiten}
 
     def _others(self, every: Store, whiten: Tensor, noise: float) -> Tensor:
         """The outer products of the other rows' coordinates in the span, over `noise`."""
         wanted = torch.zeros(len(self.train), dtype=torch.bool).index_fill_(0, self.sample, True)
         wanted[self.state["inducing"]] = False
         chunks: Any = every
-        if len(self.sample) < len(self.train):
+        if len(self.sample) < len(self.members):
             chunks = (
                 (batch.indices, self.margin_rows(batch)) for batch in self.batches("Projecting")
             )
@@ -83,19 +117,23 @@ class LowRank(Curvature):
                 cross = self._cross(rows[wanted[indices]]) / noise
                 coordinates = product(narrow, cross.to(narrow))
                 outer += wide(product(coordinates, coordinates))
-        others = len(self.train) - len(self.state["inducing"])
+        others = len(self.members) - len(self.state["inducing"])
         return self.train.total(outer) * others / max(1, int(wanted.sum()))
 
     @cached_property
     def _store(self) -> Store:
         budget, indices = self.context.budget, self.state["inducing"].cpu()
-        return Store(self.train, Weak(self.margin_rows), budget, "Inducing rows", indices)
+        return Store(self.train, Weak(self._prior_rows), budget, "Inducing rows", indices)
+
+    def _prior_rows(self, batch: Batch) -> list[Features]:
+        return [self._prior(rows) for rows in self.margin_rows(batch)]
 
     def _inducing(self) -> Iterator[Features]:
+        """`R P`, in runs."""
         return (rows for _, chunk in self._store for rows in chunk)
 
     def _cross(self, features: Features) -> Tensor:
-        """`R g` for each row `g`: (rows, inducing rows)."""
+        """`R P g` for each row `g`: (rows, inducing rows)."""
         size = max(1, self.context.budget.batch // 4 // max(1, features.query_bytes()))
         parts = (features[at : at + size].as_query() for at in range(0, len(features), size))
         return torch.cat(

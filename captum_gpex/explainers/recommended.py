@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +12,19 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._batch import Batch
 from .._checkpoints import Checkpoints, list_checkpoints, read_checkpoint
-from .._context import Context
+from .._context import Context, integer
 from .._network import Weights
 from .._spread import relative_scales
-from .._tensors import rows, wide
+from .._tensors import rows
 from ..curvature.ekfac import WIDEST
 from ..errors import InputError
 from ..gradients.features import normalised
 from ..gradients.jacobian import Jacobian
-from ..kernels import Influence, Kernel
+from ..kernels import NTK, Kernel
 from ..kernels.base import State, Sum
+from ..kernels.half import HalfInfluence, affordable_rows
 from ._history import History, spaced
+from ._replicas import Replicas
 from .base import Explainer
 from .tracker import Tracker
 from .tracking import check_tracker, require_tracker
@@ -34,79 +37,105 @@ def recommended(
     train_dataset: Dataset | DataLoader,
     tracker: Tracker | None = None,
     checkpoints: Checkpoints | None = None,
+    *,
+    replicas: int | None = None,
     **options: Any,
 ) -> Recommended:
     """The package's most accurate explainer, with nothing to tune. Its `repr` says what it chose.
 
-    It sums tempered influence functions over the final weights and several earlier ones. Those
-    come from `tracker`, or from `checkpoints`, or else are imitated from the final weights.
+    It sums tempered influence functions over the final weights, earlier ones from `tracker` or
+    `checkpoints`, and replicas: copies of the model that it trains briefly on half of the data.
 
     Args:
         tracker: The `Tracker` that followed training.
         checkpoints: State dicts, files or a folder from training, earliest first.
+        replicas: How many; by default from 12 for a small model down to 2 for a large one. Fewer
+            are faster and less accurate.
         **options: `loss_fn`, `batch_size`, `seed`, `memory_budget` and `distributed`; see
             `Explainer`, also for the other arguments.
     """
     if tracker is not None and checkpoints is not None:
         raise InputError("Both `tracker` and `checkpoints` were given; pass one, best the tracker.")
     explainer = Recommended(model, train_dataset, "influence", **options)
-    explainer._sources = (
+    explainer._sources = _Sources(
         None if tracker is None else require_tracker(tracker, len(explainer._train)),
         [] if checkpoints is None else list_checkpoints(checkpoints),
+        None if replicas is None else integer("replicas", replicas, least=0),
     )
     return explainer
+
+
+class _Sources(NamedTuple):
+    tracker: Tracker | None
+    checkpoints: list[Any]
+    replicas: int | None
 
 
 class Recommended(Explainer):
     """`Σ_c w_c s_cᵀ J_c(x) H_c⁻¹ J_c(x_i)ᵀ α_ci` over weights `c`, with `w_c` equalising spreads.
 
-    `α_ci` is the tempered residual `r_ci = −L′(f_c(x_i) / T_c, y_i)` over `n`. For a classifier its
-    size becomes `|r_ci|^½ d_i^¾`, with `d_i` the example's tracked importance or mean residual.
+    `α_ci` is the tempered residual `r_ci = −L′(f_c(x_i) / T_c, y_i)` over `n`. For a classifier
+    only its direction is kept; its size comes from `_sizes`, and is the same at all weights.
 
     `self_influence` is `Σ_c w_c r_ciᵀ K_c r_ci / n`. The final loss gradient, which is near zero
     for a memorised wrong label, does not enter it.
     """
 
     _saved = ("history", "_local")
-    _sources: tuple[Tracker | None, list[Any]] | None = None  # None once saved and loaded
+    _local = True
+    _sources: _Sources | None = None  # None once saved and loaded
     history: str
 
     def __repr__(self) -> str:
         with self._session():
-            layers = self._terms[0].layers or "all"  # type: ignore[attr-defined]
+            first: Any = self._terms[0]
         return (
-            f"recommended(tempered target derivative × Influence('blend', temperature='auto'), "
-            f"summed over the final weights and {self.history}; layers={layers})"
+            f"recommended(tempered target derivative × Influence({first.curvature!r}), summed over "
+            f"the final weights and {self.history}; layers={first.layers or 'all'})"
         )
 
     def _check(self) -> None:
         self._context.descent(self._context.probe, self._context.outputs)
-        if self._sources is not None and self._sources[0] is not None:
-            check_tracker(self._sources[0], self._context)
+        if self._sources is not None and self._sources.tracker is not None:
+            check_tracker(self._sources.tracker, self._context)
 
     def _bind(self) -> list[Kernel]:
         if self._sources is None:
             return super()._bind()
-        layers, classifier = _layers(self._context), self._context.loss.link is not None
-        history = History(self._context)
-        real = history.usable(self._candidates(*self._sources), most=2 if layers else 6)
-        missing = (2 if layers else 4) - len(real) if classifier or not real else 0
-        imitated = history.rewound(self._network.parameter_names(layers), max(missing, 0))
-        # An imitated regression model's residuals are its own damage, not the examples' difficulty.
-        self._local = classifier or not imitated
-        self.history = f"{len(real)} saved and {len(imitated)} imitated earlier ones"
-        kernel = Influence("blend", temperature="auto", layers=layers)
-        self.kernel = Sum([Sum([kernel], values=weights) for weights in [{}, *real, *imitated]])
+        context, (tracker, _, count) = self._context, self._sources
+        layers, history = _layers(context), History(context)
+        inducing = affordable_rows(NTK(layers).bind(context)[0].sample)
+        usual = 2 if layers else 12 if inducing >= 1000 else 6 if inducing else 4
+        count = usual if count is None else count
+        origin, candidates = self._earlier(self._sources)
+        saved = history.usable(candidates, most=min(3, usual // 2))
+        self.history = f"{len(saved)} saved ones and {count} replicas"
+        inducing = min(inducing, max(1, math.isqrt(context.budget.total // 1024)))
+        # Damping stands for the end of training: the fewer its steps, the less was fitted.
+        steps = max(tracker.steps, 50) if tracker is not None else max(len(self._train) / 4, 160)
+        stiffness = 0.9 + (220 / steps) ** 2
+        kernel = partial(HalfInfluence, stiffness=stiffness, rows=inducing, layers=layers)
+        train = Replicas(history, self._network.parameter_names(layers), origin).train
+        first = len(saved) + 1 + (len(saved) + 1) % 2  # replicas come in complementary pairs
+        self.kernel = Sum(
+            [Sum([kernel(half)], values=weights) for half, weights in enumerate([{}, *saved])]
+            + [kernel(first + number, train=partial(train, number)) for number in range(count)]
+        )
         return super()._bind()
 
-    def _candidates(self, tracker: Tracker | None, checkpoints: list[Any]) -> list[Weights]:
-        if tracker is not None:
+    def _earlier(self, sources: _Sources) -> tuple[Weights, list[Weights]]:
+        """The earliest saved weights, and those from the middle of training."""
+        if (tracker := sources.tracker) is not None:
             shares = {step / tracker.steps: weights for step, weights in tracker.snapshots.items()}
-            return [weights for share, weights in shares.items() if 0.05 < share < 0.75]
-        return [read_checkpoint(self.model, each)[0] for each in spaced(checkpoints, 8)]
+            return shares.get(0, {}), [
+                each for share, each in shares.items() if 0.05 < share < 0.75
+            ]
+        chosen = sources.checkpoints[:1] + spaced(sources.checkpoints, 6)
+        origin, *others = [read_checkpoint(self.model, each)[0] for each in chosen] or [{}]
+        return origin, others
 
     def _fit(self) -> State:
-        self._state = {} if self._context.loss.link is None else {"difficulty": self._difficulty()}
+        self._state = {} if self._context.loss.link is None else {"sizes": self._sizes()}
 
         def unit(term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
             return normalised(self._test_descent(term, batch, outputs))[0]
@@ -120,30 +149,30 @@ class Recommended(Explainer):
             term.weight = scale / len(self._terms)
         return self._state
 
-    def _difficulty(self) -> Tensor:
-        """The size of each example's residual over training, with a mean of 1."""
-        if self._sources is not None and (tracker := self._sources[0]) is not None:
-            sizes = tracker.importance.abs().amax(1).to(wide(self._context.outputs))
-        else:
-            parts = [
-                sum(
-                    self._residual(t, batch, t.context.network(batch)).abs().amax(1)
-                    for t in self._terms
-                )
-                for batch in self._train.batches(task="Residuals")
-            ]
-            sizes = self._train.gather(torch.cat(parts))  # type: ignore[arg-type]
-        return sizes / sizes.mean().clamp(min=1e-300)
+    def _sizes(self) -> Tensor:
+        """How hard each example is: its residual over all weights and, if tracked, in training."""
+        parts = [
+            sum(self._residual(t, b, t.context.network(b)).abs().amax(1) for t in self._terms)
+            for b in self._train.batches(task="Residuals")
+        ]
+        sizes = self._train.gather(torch.cat(parts)) / len(self._terms)  # type: ignore[arg-type]
+        if self._sources is not None and self._sources.tracker is not None:
+            tracked = self._sources.tracker.importance.abs().amax(1).to(sizes)
+            sizes = sizes**0.6 * (tracked * sizes.mean() / tracked.mean().clamp(min=1e-300)) ** 0.4
+        return sizes**1.1
 
     def _residual(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
         return rows(self._context.descent(batch, outputs, float(term.state["temperature"])))
 
     def _importance(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
         residual = self._residual(term, batch, outputs)
-        if "difficulty" not in self._state:
+        if not self._state:
             return residual / len(self._train)
-        direction, size = normalised(residual)
-        size = size.sqrt() * self._state["difficulty"][batch.indices] ** 0.75
+        direction, own = normalised(residual)
+        if "sizes" in self._state:
+            size = self._state["sizes"][batch.indices]
+        else:  # a file that holds no replicas
+            size = own.sqrt() * self._state["difficulty"][batch.indices] ** 0.75
         return direction * size[:, None] / len(self._train)
 
     def _test_descent(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:

@@ -74,6 +74,10 @@ class Factor:
         matrices = (part.write(query.workspace[: len(part)]) for part in parts)
         return torch.cat([product(flat, each.flatten(1)) for each in matrices], 1)
 
+    def against(self, examples: Factor) -> Tensor:
+        """`examples.inner(self)`, for a form of query that has no shorter way of its own."""
+        return examples.inner(self)
+
     def squared_norms(self) -> Tensor:
         """(examples,)."""
         parts = self.parts(math.prod(self.shape))

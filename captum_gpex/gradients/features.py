@@ -72,7 +72,7 @@ class Features:
 
     def inner(self, other: Features) -> Tensor:
         """The inner product of each row with each of `other`'s, in float64."""
-        parts = (f.inner(self.factors[n]) for n, f in other.factors.items() if n in self.factors)
+        parts = (self.factors[n].against(f) for n, f in other.factors.items() if n in self.factors)
         total = next(parts, None)
         if total is None:
             return self.scale.new_zeros(len(self), len(other))

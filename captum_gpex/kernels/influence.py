@@ -57,7 +57,7 @@ class Influence(NTK):
         if self.curvature == "auto":
             self.curvature = choose(self.context, self.jacobian, self.damping)
         temperature = self.context.temperature(self.temperature)
-        self.solver = CURVATURES[self.curvature](self.context, self.jacobian, temperature)
+        self.solver = self._solver(temperature)
         return {
             "temperature": torch.tensor(temperature, dtype=torch.float64),
             **self.solver.fit(self.damping),
@@ -66,8 +66,7 @@ class Influence(NTK):
     def restore(self, state: State) -> None:
         super().restore(state)
         if not hasattr(self, "solver"):
-            temperature = float(state["temperature"])
-            self.solver = CURVATURES[self.curvature](self.context, self.jacobian, temperature)
+            self.solver = self._solver(float(state["temperature"]))
         self.solver.restore(state)
 
     def precondition(self, features: Features) -> Features:
@@ -82,6 +81,9 @@ class Influence(NTK):
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("curvature", "damping", "temperature")}
         return own | super().settings()
+
+    def _solver(self, temperature: float) -> Curvature:
+        return CURVATURES[self.curvature](self.context, self.jacobian, temperature)
 
     def _arguments(self) -> list[str]:
         own = [repr(self.curvature), f"damping={self.damping}", f"temperature={self.temperature!r}"]

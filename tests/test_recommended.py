@@ -1,0 +1,219 @@
+"""`recommended`: its kernel against the dense formula, its replicas, and real retraining."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from architectures import ARCHITECTURES, build
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import assert_close, contract, descent, jacobians, singles
+from problems import trained
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import captum_gpex as cg
+from captum_gpex._data import TrainSet
+from captum_gpex.kernels.half import HalfInfluence
+
+
+def prior(model, rows, widest):
+    """`P` as a function of flat gradients, from the flat rows of the curvature."""
+    named = [p for p in model.parameters() if p.requires_grad] or list(model.parameters())
+
+    def matrices(flat):
+        parts = flat.split([p.numel() for p in named], 1)
+        return [g.reshape(len(g), len(p) if p.ndim else 1, -1) for g, p in zip(parts, named)]
+
+    def side(g):
+        C = torch.einsum("nij,nkj->ik", g, g)
+        C = C if len(C) <= widest else C.diag().diag()
+        values, vectors = torch.linalg.eigh(C / (10 * C.diag().mean() + 1e-300))
+        return vectors / (1 + values) @ vectors.T
+
+    sides = [(side(g), side(g.mT)) for g in matrices(rows)]
+    return lambda flat: torch.cat(
+        [(left @ g @ right).flatten(1) for g, (left, right) in zip(matrices(flat), sides)], 1
+    )
+
+
+@pytest.mark.parametrize(("widest", "inducing"), [(1024, 100), (3, 4)])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_kernel_of_a_half_is_the_dense_formula(name, widest, inducing, monkeypatch):
+    monkeypatch.setattr("captum_gpex.curvature.whitened._WIDEST", widest)
+    monkeypatch.setattr("captum_gpex.gradients.combination._LARGE_TABLE", widest)
+    model, make = build(name)
+    data, y = make(16), torch.arange(16) % 3
+    train = TensorDataset(*data, y)
+    kernel = HalfInfluence(3, 0.7, inducing, None)
+    explainer = cg.TargetDerivative(model, train, kernel=kernel, batch_size=5).fit()
+
+    f, J = jacobians(model, singles(*(t.clone() for t in data)))
+    own, T = F.one_hot(y).double(), explainer._terms[0].state["temperature"]
+    rivals = f.masked_fill(own > 0, -torch.inf)
+    r = ((rivals.logsumexp(1) - (f * own).sum(1)) / T).sigmoid()
+    rows = contract((own - rivals.softmax(1)) * (r * (1 - r)).sqrt()[:, None], J)
+    rows = rows[TrainSet(train).half(3, 0)]
+    P = prior(model, rows, widest)
+    lengths = (rows * P(rows)).sum(1)
+    noise = 0.7 * lengths.mean()
+    R = rows[lengths.topk(min(inducing, int((lengths >= lengths.mean() / 10).sum()))).indices]
+    g = contract(descent(f, y), J)
+    explained = g @ P(R).T @ (R @ P(R).T + noise * torch.eye(len(R))).inverse() @ P(R) @ g.T
+    expected = (g @ P(g).T - explained) * len(rows) / noise / 16
+
+    assert_close(explainer.influence((*data, y)), expected, 1e-3)
+    assert_close(explainer.influence(train[:1]), expected[:1], 1e-3)
+    assert_close(explainer.self_influence(), expected.diagonal(), 1e-3)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.integers(8, 99), st.integers(0, 9), st.integers(0, 2**40))
+def test_halves_come_in_complementary_pairs(size, pair, seed):
+    train = TrainSet(TensorDataset(torch.zeros(size)))
+    first, second = train.half(2 * pair, seed), train.half(2 * pair + 1, seed)
+    assert sorted([*first.tolist(), *second.tolist()]) == list(range(size))
+    assert abs(len(first) - len(second)) <= 1
+
+
+def replicas(explainer):
+    return [term.context.network.weights for term in explainer.fit()._terms[1:]]
+
+
+def test_a_replica_learns_from_its_half_alone():
+    p = trained(n=60)
+    x, y = p.train.tensors
+    changed = y.clone()
+    changed[TrainSet(p.train).half(3, 0)[:5]] = 0
+    before, after = (
+        replicas(cg.recommended(p.model, TensorDataset(x, labels), replicas=2))
+        for labels in (y, changed)
+    )
+    assert all(torch.equal(before[0][name], after[0][name]) for name in p.model.state_dict())
+    assert not torch.allclose(before[1]["0.weight"], after[1]["0.weight"])
+
+
+def test_replicas_follow_the_seed_and_leave_frozen_parameters():
+    p = trained()
+    p.model[0].requires_grad_(False)
+    first, again, other = (
+        replicas(cg.recommended(p.model, p.train, replicas=1, seed=seed))[0] for seed in (1, 1, 2)
+    )
+    assert set(first) == {"2.weight", "2.bias"}
+    assert torch.equal(first["2.weight"], again["2.weight"])
+    assert not torch.allclose(first["2.weight"], other["2.weight"])
+
+
+def test_the_number_of_replicas():
+    p = trained()
+    assert "0 saved ones and 12 replicas" in repr(cg.recommended(p.model, p.train))
+    assert replicas(cg.recommended(p.model, p.train, replicas=0)) == []
+    with pytest.raises(cg.errors.InputError, match="replicas is -1"):
+        cg.recommended(p.model, p.train, replicas=-1)
+
+
+class Brittle(nn.Linear):
+    """Gives NaN at any weights but those that it was made with."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.made = self.weight.detach().clone()
+
+    def forward(self, x):
+        return super().forward(x) + (0 if torch.equal(self.weight, self.made) else torch.nan)
+
+
+def test_a_model_that_cannot_be_trained_again_is_explained_at_its_own_weights():
+    p = trained()
+    explainer = cg.recommended(Brittle(), p.train, replicas=3)
+    assert replicas(explainer) == [{}] * 3
+    assert explainer.influence(p.test).isfinite().all()
+
+
+def test_a_faulty_example_is_named():
+    p = trained(n=600, epochs=3)
+    p.train.tensors[0][77, 1] = torch.nan
+    with pytest.raises(cg.errors.NumericalError, match="training example 77"):
+        cg.recommended(p.model, p.train, replicas=2).fit()
+
+
+def test_the_loss_scale_and_the_loader_change_no_ranking():
+    p = trained("regression")
+    expected = cg.recommended(p.model, p.train, replicas=2).attribute(p.test[0], 0)
+    loader = DataLoader(p.train, 5, shuffle=True, num_workers=1)
+    assert_close(cg.recommended(p.model, loader, replicas=2).attribute(p.test[0], 0), expected)
+    small = cg.recommended(
+        p.model, p.train, replicas=2, loss_fn=lambda f, y: F.mse_loss(f, y) / 1e6
+    )
+    assert_close(small.attribute(p.test[0], 0), expected, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_precision_changes_little(dtype):
+    p = trained(n=60)
+    expected = cg.recommended(p.model, p.train, replicas=2).influence(p.test)
+    found = cg.recommended(p.model.to(dtype), p.train, replicas=2).influence(p.test)
+    assert_close(found, expected.double(), 0.1)
+
+
+@cache
+def digits():
+    x, y = map(torch.from_numpy, load_digits(return_X_y=True))
+    return x.float() / 16, y
+
+
+def recipe(epochs):
+    def model():
+        return nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 10))
+
+    return cg.metrics.Recipe(
+        model, partial(torch.optim.Adam, lr=0.02), F.cross_entropy, epochs=epochs
+    )
+
+
+def test_replicas_predict_retraining_better_than_the_influence_function():
+    x, y = digits()
+    train, test = TensorDataset(x[:400], y[:400]), (x[-40:], y[-40:])
+    model = recipe(20)(train, 9)
+    explainers = {
+        "recommended": cg.recommended(model, train),
+        "alone": cg.recommended(model, train, replicas=0),
+        "influence": cg.TargetDerivative(model, train, kernel=cg.kernels.Influence("ekfac")),
+    }
+    report = cg.metrics.linear_datamodeling_score(
+        explainers, recipe(20), train, test, subsets=40, seeds=(0, 1), show_progress=False
+    )
+    assert report.lds["influence"].low > 0
+    assert report.compare("recommended", "influence")["lds"].low > 0
+    assert report.compare("recommended", "alone")["lds"].low > 0
+
+
+def test_memorised_wrong_labels_are_found_from_the_final_model():
+    x, y = (tensor[:400] for tensor in digits())
+    wrong = torch.arange(400) % 9 == 0
+    y = torch.where(wrong, (y + 1 + torch.arange(400) % 7) % 10, y)
+    train = TensorDataset(x, y)
+    model = recipe(150)(train, 0)
+    assert (model(x).argmax(1) == y)[wrong].float().mean() > 0.9
+    found = cg.metrics.mislabel_detection({"it": cg.recommended(model, train)}, wrong)
+    assert found.auroc["it"].mean > 0.97
+
+
+def test_replicas_train_batch_norm_whatever_the_batch_size(tmp_path):
+    p = trained(n=150)
+    norm = nn.BatchNorm1d(5, momentum=None)
+    model = p.model.insert(1, norm).double()
+    model(p.train.tensors[0].double())
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    explainer = cg.recommended(model, p.train, replicas=3)
+    expected, cold = explainer.influence(p.test), replicas(explainer)[2]
+    inputs = F.linear(p.train.tensors[0].double(), cold["0.weight"], cold["0.bias"])
+    assert_close(cold["1.running_var"], inputs.var(0), 0.25)
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    assert norm.training and norm.momentum is None
+    small = cg.recommended(model, p.train, replicas=3, batch_size=7)
+    assert_close(small.influence(p.test), expected)
+    explainer.save(tmp_path / "file")
+    assert_close(cg.load(tmp_path / "file", model, p.train).influence(p.test), expected)
