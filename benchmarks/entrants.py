@@ -39,6 +39,9 @@ PAPER = {
     "influence functions": final(cg.TargetDerivative, kernel="influence"),
     "representer points": final(cg.SurrogateDerivative, kernel="last_layer"),
 }
+LIGHTER = {
+    f"recommended, replicas={count}": final(cg.recommended, replicas=count) for count in (4, 0)
+}
 ENTRANTS = {**RECOMMENDED, **PEERS, "GPEX": final(cg.GPEX), **PAPER}
 
 EXPERIMENTS = {

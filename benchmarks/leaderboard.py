@@ -15,7 +15,7 @@ from matplotlib import pyplot as plt
 
 from benchmarks import tables
 from benchmarks.datasets import flip_labels
-from benchmarks.entrants import ENTRANTS, EXPERIMENTS, PEERS, RECOMMENDED
+from benchmarks.entrants import ENTRANTS, EXPERIMENTS, LIGHTER, PEERS, RECOMMENDED
 from benchmarks.scoring import Bench
 from benchmarks.tasks import TASKS
 from captum_gpex import metrics
@@ -70,7 +70,7 @@ def datamodel(options, name, rows, seeds):
 def lds(options):
     """The datamodeling score of `recommended` and the peers on every task."""
     scores, overlaps, seconds = {}, {}, {}
-    rows, seeds = [*RECOMMENDED, *PEERS, "tracking × tangent"], SIZES[options.size].lds
+    rows, seeds = [*RECOMMENDED, *LIGHTER, *PEERS, "tracking × tangent"], SIZES[options.size].lds
     for name in chosen(seeds, options.tasks):
         scores[name], overlaps[name], seconds[name] = datamodel(options, name, rows, seeds[name])
     return {

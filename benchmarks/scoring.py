@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from benchmarks.entrants import ENTRANTS
+from benchmarks.entrants import ENTRANTS, LIGHTER
 from benchmarks.peers import Peer
 from benchmarks.training import recipe, train
 from captum_gpex._data import TrainSet
@@ -56,7 +56,7 @@ class Bench:
             torch.set_num_threads(1)  # so that CPU time is the time that the entrant needs
             torch.manual_seed(seed)
             start = time.process_time()
-            values = compute(ENTRANTS[row](trained)).detach()
+            values = compute((ENTRANTS | LIGHTER)[row](trained)).detach()
             seconds = time.process_time() - start
             torch.set_num_threads(threads)
             torch.save((values, seconds), path.with_suffix(".partial"))

@@ -108,7 +108,7 @@ class Context:
             return 1.0
         count = min(4096, self.budget.queries // (32 * self.outputs[0].numel()))
         batches = self.train.batches(self.train.spread(max(count, 32)), "Tempering")
-        outputs = [wide(self.network(batch)) for batch in batches]
+        outputs = [self.loss.unpadded(wide(self.network(b)), b.require_labels()) for b in batches]
         if len({tensor.shape[1:] for tensor in outputs}) == 1:
             outputs = [torch.cat(outputs)]
 

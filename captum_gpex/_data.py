@@ -154,7 +154,7 @@ class TrainSet:
 
 def seeded(seed: int, stream: int = 0) -> torch.Generator:
     """A CPU generator of its own, which leaves the global one alone."""
-    return torch.Generator().manual_seed(seed + 1_000_003 * stream)
+    return torch.Generator().manual_seed((int(seed) + 1_000_003 * stream) % 2**64)
 
 
 def contents(batch: Batch) -> str:

@@ -90,10 +90,20 @@ class Loss:
         weight = self._mass(logits, labels).clamp(min=0) * margin.sigmoid() * (-margin).sigmoid()
         return weight.sqrt() * (-others.softmax(1)).scatter(1, label, 1.0)
 
+    def unpadded(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """A softmax over several positions as (positions, classes), without the ignored ones.
+
+        Other outputs are returned as they are.
+        """
+        if self.link != "softmax" or outputs.ndim < 3:
+            return outputs
+        counted = self._mass(outputs, labels).squeeze(self.axis) > 0
+        return outputs.movedim(self.axis, -1)[counted]
+
     def confidence(self, outputs: Tensor) -> Tensor:
-        """The top class's probability in each prediction of a classifier."""
+        """The top class's probability in each of a classifier's `unpadded` predictions."""
         if self.link == "softmax":
-            return outputs.softmax(self.axis).amax(self.axis)
+            return outputs.softmax(-1).amax(-1)
         return outputs.abs().sigmoid()
 
     def _autograd(self, outputs: Tensor, labels: Tensor) -> Tensor:

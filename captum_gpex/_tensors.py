@@ -26,6 +26,11 @@ def rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor), -1)
 
 
+def size_of(tensor: Tensor) -> float:
+    """The root mean square of its entries."""
+    return float(at_least_single(tensor).square().mean().sqrt())
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T`. Large float32 products go to oneDNN, up to 3 times as fast as MKL on AMD CPUs."""
     if a.dtype != b.dtype:

@@ -5,13 +5,14 @@ from functools import cache, partial
 import pytest
 import torch
 import torch.nn.functional as F
-from architectures import ARCHITECTURES, build
+from architectures import ARCHITECTURES, Net, build
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_close, contract, descent, jacobians, singles
 from problems import trained
 from sklearn.datasets import load_digits
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
@@ -79,14 +80,14 @@ def test_halves_come_in_complementary_pairs(size, pair, seed):
 
 
 def replicas(explainer):
-    return [term.context.network.weights for term in explainer.fit()._terms[1:]]
+    return [term.context.network.weights for term in explainer.fit()._terms if term._train]
 
 
 def test_a_replica_learns_from_its_half_alone():
     p = trained(n=60)
     x, y = p.train.tensors
     changed = y.clone()
-    changed[TrainSet(p.train).half(3, 0)[:5]] = 0
+    changed[TrainSet(p.train).half(5, 0)[:5]] = 0  # the second replica's
     before, after = (
         replicas(cg.recommended(p.model, TensorDataset(x, labels), replicas=2))
         for labels in (y, changed)
@@ -106,9 +107,25 @@ def test_replicas_follow_the_seed_and_leave_frozen_parameters():
     assert not torch.allclose(first["2.weight"], other["2.weight"])
 
 
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_all_replicas_of_a_tracked_fine_tuning_start_where_it_did(pretrained):
+    torch.manual_seed(0)
+    x, y = (tensor[:64] for tensor in digits())
+    model = recipe(10)(TensorDataset(*digits()), 0) if pretrained else recipe(1).model_fn()
+    start, train = model[0].weight.detach().clone(), TensorDataset(x, (y + 1) % 10)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    tracker = cg.Tracker(model, optimizer, DataLoader(train, 16))
+    for inputs, labels in (batch for _ in range(10) for batch in tracker):
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+    third = replicas(cg.recommended(model, train, tracker, replicas=3))[2]
+    assert torch.allclose(third["0.weight"][:, 0], start[:, 0]) == pretrained  # a blank pixel's
+
+
 def test_the_number_of_replicas():
     p = trained()
-    assert "0 saved ones and 12 replicas" in repr(cg.recommended(p.model, p.train))
+    assert "0 saved, 2 imitated and 12 replicas" in repr(cg.recommended(p.model, p.train))
     assert replicas(cg.recommended(p.model, p.train, replicas=0)) == []
     with pytest.raises(cg.errors.InputError, match="replicas is -1"):
         cg.recommended(p.model, p.train, replicas=-1)
@@ -128,7 +145,7 @@ class Brittle(nn.Linear):
 def test_a_model_that_cannot_be_trained_again_is_explained_at_its_own_weights():
     p = trained()
     explainer = cg.recommended(Brittle(), p.train, replicas=3)
-    assert replicas(explainer) == [{}] * 3
+    assert replicas(explainer) == [{}] * 3 and "3 failed to learn" in repr(explainer)
     assert explainer.influence(p.test).isfinite().all()
 
 
@@ -217,3 +234,52 @@ def test_replicas_train_batch_norm_whatever_the_batch_size(tmp_path):
     assert_close(small.influence(p.test), expected)
     explainer.save(tmp_path / "file")
     assert_close(cg.load(tmp_path / "file", model, p.train).influence(p.test), expected)
+
+
+def test_rounding_before_a_batch_norm_is_not_amplified():
+    p = trained(n=48)
+    model, (x, y) = p.model.insert(1, nn.BatchNorm1d(5)), p.train.tensors
+    first, second = (
+        cg.recommended(model, TensorDataset(inputs, y), replicas=3).influence(p.test)
+        for inputs in (x, x * (1 + 1e-7 * torch.randn_like(x)))
+    )
+    assert_close(first, second, 1e-3)
+
+
+def test_an_offset_of_the_targets_changes_nothing():
+    p = trained("regression", n=60)
+    model, (x, y), offset = p.model.double(), p.train.tensors, torch.tensor([100.0, 0])
+    expected = cg.recommended(model, p.train, replicas=3).attribute(p.test[0], 1)
+    model[2].bias.data += offset
+    shifted = TensorDataset(x, y.double() + offset)
+    assert_close(cg.recommended(model, shifted, replicas=3).attribute(p.test[0], 1), expected)
+
+
+def test_a_late_checkpoint_is_no_start_for_a_replica():
+    p = trained()
+    late = cg.recommended(p.model, p.train, checkpoints=[p.model.state_dict()], replicas=2)
+    expected = cg.recommended(p.model, p.train, replicas=2).influence(p.test)
+    assert_close(late.influence(p.test), expected)
+
+
+@pytest.mark.parametrize("tokens", [False, True], ids=["texts", "tokens"])
+def test_padding_changes_nothing(tokens):
+    torch.manual_seed(0)
+
+    def forward(m, x):
+        return m.out(m.words(x)).mT if tokens else m.out(m.words(x).sum(1))
+
+    def collate(pairs):
+        x, y = zip(*pairs)
+        y = pad_sequence(y, True, -100) if tokens else torch.stack(y)
+        return pad_sequence(x, True), y
+
+    model = Net(forward, words=nn.Embedding(20, 6, padding_idx=0), out=nn.Linear(6, 3))
+    texts = [torch.randint(1, 20, (2 + i // 6,)) for i in range(48)]
+    pairs = [(text, text % 3 if tokens else text[0] % 3) for text in texts]
+    loader = DataLoader(pairs, collate_fn=collate)
+    first, second = (
+        cg.recommended(model, loader, replicas=3, batch_size=size).influence(collate(pairs[:3]))
+        for size in (48, 7)
+    )
+    assert_close(first, second, 1e-3)

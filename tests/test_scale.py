@@ -85,11 +85,31 @@ def on_rank(rank, folder):
     results["cg"] = cg.TargetDerivative(
         p.model, p.train, kernel=cg.kernels.Influence("cg"), distributed=True
     ).influence(p.test)
+    results["norm"], results["brittle"] = with_batch_norm(True), brittle_on_one_shard(True)
     results["tracker"] = tracked(
         nn.parallel.DistributedDataParallel(p.model), p, slice(rank, 24, 2)
     )
     torch.save(results, f"{folder}/{rank}.pt")
     torch.distributed.destroy_process_group()
+
+
+def with_batch_norm(distributed):
+    p = trained(n=49)
+    model = p.model.insert(1, nn.BatchNorm1d(5))
+    return cg.recommended(model, p.train, replicas=2, distributed=distributed).influence(p.test)
+
+
+def brittle_on_one_shard(distributed):
+    """The replicas give NaN for the first two examples, which one rank alone trains on."""
+    p = trained(n=25)
+    made, marked = p.model[0].weight.detach().clone(), p.train.tensors[0][:2, 0]
+
+    def spoil(model, inputs, outputs):
+        spoilt = torch.isin(inputs[0][:, :1], marked) & (not torch.equal(model[0].weight, made))
+        return outputs.masked_fill(spoilt, torch.nan)
+
+    p.model.register_forward_hook(spoil)
+    return cg.recommended(p.model, p.train, replicas=2, distributed=distributed).influence(p.test)
 
 
 def calls(explainer, p):
@@ -127,6 +147,8 @@ def test_two_ranks_give_the_scores_of_one(tmp_path, monkeypatch):
             for found, expected in zip(results[name], calls(explainers(p)[name](), p)):
                 assert_close(found, expected, 1e-3)
         assert_close(results["cg"], explainers(p)["exact"]().influence(p.test), 1e-3)
+        assert_close(results["norm"], with_batch_norm(False), 1e-3)
+        assert_close(results["brittle"], brittle_on_one_shard(False), 1e-3)
         assert_close(results["tracker"], tracked(p.model, p, slice(24)))
 
 

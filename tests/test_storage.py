@@ -1,5 +1,6 @@
 """Saving, loading, and files that are damaged or belong to something else."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -55,6 +56,9 @@ def test_format_1_still_opens():
     for name in ("sum", "surrogate", "recommended", "gpex"):
         explainer = cg.load(folder / f"{name}.safetensors", model, train)
         assert_close(explainer.influence(train[:3]), data[name], 1e-3)
+    explainer = cg.load(folder / "replicas.safetensors", model, train)
+    expected = load_file(folder / "replicas_scores.safetensors")["influence"]
+    assert_close(explainer.influence(train[:3]), expected, 1e-3)
 
 
 def test_custom_parts_are_passed_again(tmp_path):
@@ -151,3 +155,15 @@ def test_no_code_in_a_file_is_run(tmp_path):
     with pytest.raises(StorageError):
         cg.TracInCP(p.model, p.train, [path]).fit()
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_fitted_explainer_can_be_copied_and_pickled(name):
+    p = trained()
+    p.train.tensors[0].add_(0)  # a copy does not inherit the count of edits
+    explainer = explainers(p)[name]()
+    expected = explainer.influence(p.test)
+    explainer.neighbors(p.test[0], 2)
+    for twin in (copy.deepcopy(explainer), pickle.loads(pickle.dumps(explainer))):
+        assert twin._fitted is not None
+        assert_close(twin.influence(p.test), expected)

@@ -71,7 +71,7 @@ class Curvature(ABC):
         loss, width = self.context.loss, outputs[0].numel()
         binary = width == 2 and loss.link == "softmax"
         if sampled and not binary:  # drawn by index, so that batches and shards do not matter
-            z = self._signs[batch.indices[:, None] % 1009, torch.arange(width) % 1013][None]
+            z = self._signs[batch.indices[:, None] % 1009, self._places(outputs) % 1013][None]
         else:
             z = torch.eye(width)[:, None].expand(-1, len(outputs), -1)
         roots = loss.root_product(outputs, batch.require_labels(), self.temperature, z)
@@ -105,6 +105,13 @@ class Curvature(ABC):
                 'is flat at these outputs: pass temperature="auto", a `damping`, or a smooth loss.'
             )
         return trace
+
+    def _places(self, outputs: Tensor) -> Tensor:
+        """Each output's flat position in the probe's shape, which padding does not change."""
+        places = torch.zeros(1, dtype=torch.long)
+        for size, usual in zip(outputs.shape[1:], self.context.outputs.shape[1:]):
+            places = (places[:, None] * usual + torch.arange(size)).flatten()
+        return places
 
     @cached_property
     def _signs(self) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import Tensor, nn
 
 from .._context import Context
@@ -36,6 +37,14 @@ class Norms:
     def split(self, step: Tensor) -> Sequence[Tensor]:
         """A step's passes, if there are norms: the same for any `batch_size` and on every rank."""
         return step.tensor_split(-(-len(step) // self.size)) if self.modules else ()
+
+    def without_rounding(self, gradients: list[Tensor]) -> list[Tensor]:
+        """A norm cancels the bias before it, whose gradient is then rounding that Adam blows up."""
+        if not self.modules:
+            return gradients
+        sizes = torch.stack([gradient.square().mean() for gradient in gradients]).nan_to_num()
+        real = sizes > 1e-10 * sizes.max()
+        return [g if g.ndim > 1 else g * keep for g, keep in zip(gradients, real)]
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -11,9 +11,9 @@ from torch import Tensor
 from .._batch import Batch
 from .._data import seeded
 from .._network import Network, Weights
-from .._tensors import at_least_single
+from .._tensors import at_least_single, close, size_of
 from ..errors import NumericalError
-from ._history import History
+from ._history import History, noise_like
 from ._norms import Norms
 
 _BATCH, _STEPS, _EPOCHS = 64, 300, 20  # a run of length 1 ends at the nearer of the two limits
@@ -48,12 +48,22 @@ PLANS = (_WARM, _REWOUND, _BRIEF, _WARM, _COLD, _MILD, _REWOUND, _BRIEF, _MILD, 
 
 
 class Replicas:
-    """Trains the parameters `names`, without dropout. The others keep the model's values."""
+    """Trains the parameters `names`, without dropout. The others keep the model's values.
 
-    def __init__(self, history: History, names: list[str], origin: Weights) -> None:
-        self.history, self.context, self.origin = history, history.context, origin
+    Args:
+        origin: The earliest saved weights, if any.
+        pretrained: Whether any other run would have started from those too.
+    """
+
+    def __init__(
+        self, history: History, names: list[str], origin: Weights, pretrained: bool
+    ) -> None:
+        self.history, self.context = history, history.context
+        self.origin = origin if pretrained or history.is_early(origin) else {}
+        self.pretrained = pretrained
         self.final = {name: self.context.network.named[name] for name in names}
         self.norms = Norms(self.context, names)
+        self.offsets = self._offsets() if self.context.loss.link is None else set()
 
     def train(self, number: int, members: Tensor) -> Weights:
         """The weights of a replica that learnt what the model did, or else none.
@@ -70,6 +80,23 @@ class Replicas:
             plan = Plan((1 + plan.keep) / 2, min(plan.length, 1 / 3), plan.rate / 2, plan.rewind)
         return {}
 
+    def _offsets(self) -> set[str]:
+        """The biases that shift all examples' outputs alike. Targets may lie far from zero."""
+        network, names = self.context.network, list(self.final)
+        singles = [self.context.train.read(index[None]) for index in self.context.probe.indices]
+        with network.in_place(names):
+            first, *others = (
+                torch.autograd.grad(
+                    network.forward(each).mean(), list(self.final.values()), materialize_grads=True
+                )
+                for each in singles
+            )
+        return {
+            name
+            for place, name in enumerate(names)
+            if first[place].ndim < 2 and all(close(g[place], first[place]) for g in others)
+        }
+
     def _steps(self, plan: Plan, members: Tensor, generator: torch.Generator) -> list[Tensor]:
         """The positions in each step. A large set is seen four times, in larger batches."""
         size = min(len(members), max(_BATCH, 4 * len(members) // _STEPS))
@@ -83,16 +110,17 @@ class Replicas:
         move = 0.0  # a bias or a norm moves like the matrix before it
         for name, parameter in self.final.items():
             final = at_least_single(parameter.detach())
-            if plan.rewind and name in self.origin:
+            if name in self.offsets:
+                yield final.clone(), move
+            elif (plan.rewind or self.pretrained) and name in self.origin:
                 origin = self.origin[name].to(final)
-                move = _size(final - origin) if final.ndim > 1 else move
-                yield origin.lerp(final, plan.keep), move or _size(final - origin)
+                move = size_of(final - origin) if final.ndim > 1 else move
+                yield origin.lerp(final, plan.keep), move or size_of(final - origin)
             elif final.ndim > 1:
-                noise = torch.randn(final.shape, generator=generator).to(final) * _size(final) / 2
-                move = 0.75 * _size(final)
+                noise, move = noise_like(final, generator) / 2, 0.75 * size_of(final)
                 yield plan.keep * final + (1 - plan.keep**2) ** 0.5 * noise, move
             else:
-                yield final * (plan.keep if "bias" in name else 1), move or 0.75 * _size(final)
+                yield final * (plan.keep if "bias" in name else 1), move or 0.75 * size_of(final)
 
     def _descend(self, plan: Plan, steps: list[Tensor], generator: torch.Generator) -> Weights:
         train, names = self.context.train, list(self.final)
@@ -107,7 +135,7 @@ class Replicas:
                 gradients = self._gradients(network, islice(batches, len(step)), values)
                 rate = plan.rate * (_STEPS / len(steps)) ** 0.5 * min(1, 2 - 2 * done / len(steps))
                 for group, move, gradient in zip(optimizer.param_groups, moves, gradients):
-                    group["lr"], group["params"][0].grad = rate * move, train.total(gradient)
+                    group["lr"], group["params"][0].grad = rate * move, gradient
                 optimizer.step()
                 for name, value in zip(names, values):
                     network.weights[name].copy_(value)  # in half precision they are two tensors
@@ -117,17 +145,21 @@ class Replicas:
     def _gradients(
         self, network: Network, batches: Iterable[Batch], like: Iterable[Tensor]
     ) -> list[Tensor]:
-        """Of the summed loss. Adam does not mind the scale."""
+        """Of the loss summed over all ranks' batches. Adam does not mind the scale."""
         totals, parameters = [torch.zeros_like(each) for each in like], list(self.final.values())
-        for batch in batches:
-            outputs = network.forward(batch)
-            with torch.no_grad():
-                slope = -self.context.descent(batch, network.checked(outputs, batch)).to(outputs)
-            found = torch.autograd.grad(outputs, parameters, slope, materialize_grads=True)
-            for total, gradient in zip(totals, found):
-                total += gradient
-        return totals
-
-
-def _size(tensor: Tensor) -> float:
-    return float(tensor.square().mean().sqrt())
+        try:
+            for batch in batches:
+                outputs = network.forward(batch)
+                with torch.no_grad():
+                    slope = -self.context.descent(batch, network.checked(outputs, batch))
+                found = torch.autograd.grad(
+                    outputs, parameters, slope.to(outputs), materialize_grads=True
+                )
+                for total, gradient in zip(totals, found):
+                    total += gradient
+        except NumericalError:  # the sum tells the other ranks, so that all give up together
+            totals[0].fill_(torch.nan)
+        totals = [self.context.train.total(total) for total in totals]
+        if not totals[0].sum().isfinite():
+            raise NumericalError("A replica diverged.")
+        return self.norms.without_rounding(totals)

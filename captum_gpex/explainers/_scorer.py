@@ -155,7 +155,11 @@ class Scorer:
 
 def along(output: int) -> Direction:
     """The direction of one output, for every example."""
-    return lambda term, batch, outputs: Targets(output, 0).one_hot(batch, outputs)
+    return partial(_along, output)
+
+
+def _along(output: int, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
+    return Targets(output, 0).one_hot(batch, outputs)
 
 
 def summed(blocks: Iterable[Block]) -> Block:

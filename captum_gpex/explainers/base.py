@@ -211,6 +211,14 @@ class Explainer(DataInfluence):
         settings = "".join(f", {name}={getattr(self, name)!r}" for name in self._saved)
         return f"{type(self).__name__}(kernel={self.kernel!r}{settings})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the data counts its edits anew, so a copy of a valid fit takes a new stamp."""
+        return vars(self) | {"_fitted": self._fitted == self._stamp()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._fitted = self._stamp() if state["_fitted"] else None
+
     # What a subclass defines.
 
     @abstractmethod

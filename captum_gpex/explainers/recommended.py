@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,24 +13,21 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._batch import Batch
 from .._checkpoints import Checkpoints, list_checkpoints, read_checkpoint
-from .._context import Context, integer
+from .._context import integer
 from .._network import Weights
 from .._spread import relative_scales
 from .._tensors import rows
-from ..curvature.ekfac import WIDEST
 from ..errors import InputError
 from ..gradients.features import normalised
-from ..gradients.jacobian import Jacobian
 from ..kernels import NTK, Kernel
 from ..kernels.base import State, Sum
 from ..kernels.half import HalfInfluence, affordable_rows
-from ._history import History, spaced
+from ._history import History, is_pretrained, spaced
+from ._layers import affordable_layers
 from ._replicas import Replicas
 from .base import Explainer
 from .tracker import Tracker
 from .tracking import check_tracker, require_tracker
-
-_PARAMETERS = 4_000_000  # beyond this, or a 32nd of the budget, only the last layers count
 
 
 def recommended(
@@ -103,38 +101,48 @@ class Recommended(Explainer):
         if self._sources is None:
             return super()._bind()
         context, (tracker, _, count) = self._context, self._sources
-        layers, history = _layers(context), History(context)
+        layers, history = affordable_layers(context), History(context)
+        names = self._network.parameter_names(layers)
         inducing = affordable_rows(NTK(layers).bind(context)[0].sample)
         usual = 2 if layers else 12 if inducing >= 1000 else 6 if inducing else 4
         count = usual if count is None else count
+
         origin, candidates = self._earlier(self._sources)
         saved = history.usable(candidates, most=min(3, usual // 2))
-        self.history = f"{len(saved)} saved ones and {count} replicas"
+        # An imitated regression model's residuals are its own damage, not the examples' difficulty.
+        missing = min(2, usual // 2, count) - len(saved) if context.loss.link else 0
+        imitated = history.imitated(names, missing)
+        self.history = f"{len(saved)} saved, {len(imitated)} imitated and {count} replicas"
+        pretrained = tracker is not None and is_pretrained(origin[n] for n in names if n in origin)
+        train = Replicas(history, names, origin, pretrained).train
+
         inducing = min(inducing, max(1, math.isqrt(context.budget.total // 1024)))
-        # Damping stands for the end of training: the fewer its steps, the less was fitted.
-        steps = max(tracker.steps, 50) if tracker is not None else max(len(self._train) / 4, 160)
-        stiffness = 0.9 + (220 / steps) ** 2
-        kernel = partial(HalfInfluence, stiffness=stiffness, rows=inducing, layers=layers)
-        train = Replicas(history, self._network.parameter_names(layers), origin).train
-        first = len(saved) + 1 + (len(saved) + 1) % 2  # replicas come in complementary pairs
-        self.kernel = Sum(
-            [Sum([kernel(half)], values=weights) for half, weights in enumerate([{}, *saved])]
-            + [kernel(first + number, train=partial(train, number)) for number in range(count)]
-        )
+        kernel = partial(HalfInfluence, stiffness=self._stiffness(), rows=inducing, layers=layers)
+        own = [Sum([kernel(half)], values=w) for half, w in enumerate([{}, *saved, *imitated])]
+        first = len(own) + len(own) % 2  # replicas come in complementary pairs
+        replicas = [kernel(first + each, train=partial(train, each)) for each in range(count)]
+        self.kernel = Sum([*own, *replicas])
         return super()._bind()
 
-    def _earlier(self, sources: _Sources) -> tuple[Weights, list[Weights]]:
+    def _stiffness(self) -> float:
+        """About 1 after long training. After few steps, less is fitted and all examples count."""
+        tracker = self._sources and self._sources.tracker
+        steps = max(len(self._train) / 4, 160) if tracker is None else max(tracker.steps, 50)
+        return 0.9 + (220 / steps) ** 2
+
+    def _earlier(self, sources: _Sources) -> tuple[Weights, Sequence[Weights]]:
         """The earliest saved weights, and those from the middle of training."""
         if (tracker := sources.tracker) is not None:
-            shares = {step / tracker.steps: weights for step, weights in tracker.snapshots.items()}
-            return shares.get(0, {}), [
-                each for share, each in shares.items() if 0.05 < share < 0.75
-            ]
+            shares = {step / (tracker.steps or 1): each for step, each in tracker.snapshots.items()}
+            middle = [weights for share, weights in shares.items() if 0.05 < share < 0.75]
+            return shares.get(0, {}), middle
         chosen = sources.checkpoints[:1] + spaced(sources.checkpoints, 6)
         origin, *others = [read_checkpoint(self.model, each)[0] for each in chosen] or [{}]
         return origin, others
 
     def _fit(self) -> State:
+        if failed := sum(not term.context.network.weights for term in self._terms[1:]):
+            self.history += f" ({failed} failed to learn, and stand at the final weights)"
         self._state = {} if self._context.loss.link is None else {"sizes": self._sizes()}
 
         def unit(term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
@@ -159,7 +167,7 @@ class Recommended(Explainer):
         if self._sources is not None and self._sources.tracker is not None:
             tracked = self._sources.tracker.importance.abs().amax(1).to(sizes)
             sizes = sizes**0.6 * (tracked * sizes.mean() / tracked.mean().clamp(min=1e-300)) ** 0.4
-        return sizes**1.1
+        return sizes ** (1.1 / self._stiffness() ** 0.35)
 
     def _residual(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
         return rows(self._context.descent(batch, outputs, float(term.state["temperature"])))
@@ -185,33 +193,3 @@ class Recommended(Explainer):
 
     def _self_influence(self, batch: Batch) -> Tensor:
         return self._scorer.quadratic(batch, self._residual, self._local) / len(self._train)
-
-
-def _layers(context: Context) -> list[str] | None:
-    """None if all parameters are affordable; else as many of the last layers to run as are."""
-    network = context.network
-    jacobian = Jacobian(network, network.parameter_names())
-    with jacobian.graph(context.probe) as graph:
-        names = graph.execution_order()
-    chosen: list[str] = []
-    size = memory = 0
-    for name in reversed(names):
-        height, width = jacobian.shapes[name]
-        size += height * width
-        memory += 4 * (height * width + sum(side**2 for side in (height, width) if side <= WIDEST))
-        if (size > _PARAMETERS or memory > context.budget.total // 32) and any(
-            network.named[n].ndim > 1 for n in chosen
-        ):
-            return _as_layers(network.model, chosen[::-1])
-        chosen.append(name)
-    return None
-
-
-def _as_layers(model: nn.Module, names: list[str]) -> list[str]:
-    """Parameter names, with a module's name for all of its own."""
-    layers = []
-    for name in names:
-        owner = name.rpartition(".")[0]
-        inside = {f"{owner}.{each}" for each, _ in model.get_submodule(owner).named_parameters()}
-        layers.append(owner if inside <= set(names) else name)
-    return list(dict.fromkeys(layers))

@@ -48,7 +48,7 @@ class TrackingRepresenter(Explainer):
     ) -> None:
         super().__init__(model, train_dataset, kernel, **options)
         self.tracker = require_tracker(tracker, len(self._train))
-        self._source = lambda: tracker.importance
+        self._source = partial(getattr, tracker, "importance")
 
     @classmethod
     def from_checkpoints(

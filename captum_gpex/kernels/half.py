@@ -38,7 +38,8 @@ class HalfInfluence(Influence):
         layers: Sequence[str] | None,
         train: Callable[[Tensor], Weights] | None = None,
     ) -> None:
-        super().__init__("low_rank" if rows else "ekfac", temperature="auto", layers=layers)
+        super().__init__(temperature="auto", layers=layers)
+        self.curvature = "whitened" if rows else "ekfac"
         self.half, self.stiffness, self.rows, self._train = half, stiffness, rows, train
 
     def fit(self) -> State:

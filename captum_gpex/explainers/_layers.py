@@ -1,0 +1,39 @@
+"""Which layers of a large model `recommended` can afford."""
+
+from torch import nn
+
+from .._context import Context
+from ..curvature.ekfac import WIDEST
+from ..gradients.jacobian import Jacobian
+
+_PARAMETERS = 4_000_000  # beyond this, or a 32nd of the budget, only the last layers count
+
+
+def affordable_layers(context: Context) -> list[str] | None:
+    """None if all parameters are affordable; else as many of the last layers to run as are."""
+    network = context.network
+    jacobian = Jacobian(network, network.parameter_names())
+    with jacobian.graph(context.probe) as graph:
+        names = graph.execution_order()
+    chosen: list[str] = []
+    size = memory = 0
+    for name in reversed(names):
+        height, width = jacobian.shapes[name]
+        size += height * width
+        memory += 4 * (height * width + sum(side**2 for side in (height, width) if side <= WIDEST))
+        if (size > _PARAMETERS or memory > context.budget.total // 32) and any(
+            network.named[n].ndim > 1 for n in chosen
+        ):
+            return _as_layers(network.model, chosen[::-1])
+        chosen.append(name)
+    return None
+
+
+def _as_layers(model: nn.Module, names: list[str]) -> list[str]:
+    """Parameter names, with a module's name for all of its own."""
+    layers = []
+    for name in names:
+        owner = name.rpartition(".")[0]
+        inside = {f"{owner}.{each}" for each, _ in model.get_submodule(owner).named_parameters()}
+        layers.append(owner if inside <= set(names) else name)
+    return list(dict.fromkeys(layers))
