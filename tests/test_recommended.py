@@ -283,3 +283,11 @@ def test_padding_changes_nothing(tokens):
         for size in (48, 7)
     )
     assert_close(first, second, 1e-3)
+
+
+def test_an_index_of_full_rank_gives_the_same_scores(tmp_path):
+    x, y = digits()
+    train, test = TensorDataset(x[:40], y[:40]), (x[-30:], y[-30:])
+    explainer = cg.recommended(recipe(5)(train, 0), train, replicas=1)
+    expected = explainer.influence(test)
+    assert_close(explainer.use_index(tmp_path / "index", rank=64).influence(test), expected, 1e-3)

@@ -54,7 +54,8 @@ class Blend(Curvature):
         return sum(share * part.quadratic(features) for part, share in shares)  # type: ignore[return-value]
 
     def query_bytes(self, features: Features) -> int:
-        return sum(part.query_bytes(features) for part in self.parts)
+        mixing = 2 * super().query_bytes(features) * (len(self.parts) - 1)  # it writes both out
+        return sum(part.query_bytes(features) for part in self.parts) + mixing
 
     @cached_property
     def _all(self) -> dict[str, Curvature]:

@@ -29,7 +29,7 @@ class LowRank(Curvature):
         relative: The default damping, in units of `trace(P H) / n`.
     """
 
-    _shortest = 0.0  # of the mean length, below which a row is only projected
+    _shortest = 0.0  # of the mean length, below which a row is not an inducing one
 
     def __init__(self, *arguments: Any, rows: int | None = None, relative: float = 3) -> None:
         super().__init__(*arguments)
@@ -39,7 +39,7 @@ class LowRank(Curvature):
     def fit(self, damping: float | None) -> State:
         budget, own = self.context.budget.scratch(), self.train.own(self.members)
         every = Store(self.train, self.margin_rows, budget, "Curvature", own)
-        self.state = self._fit_prior(every)
+        self.state = self._fit_prior()
         lengths = [sum(map(self._lengths, chunk)) for _, chunk in every]
         length = self.train.gather(torch.cat(lengths))  # type: ignore[arg-type]
         shift = self.scaled_damping(damping, length.sum(), self.relative)
@@ -71,7 +71,7 @@ class LowRank(Curvature):
         )
         return (sum(sizes) + 4 * rows) * self.jacobian.like.element_size()
 
-    def _fit_prior(self, every: Store) -> State:
+    def _fit_prior(self) -> State:
         return {}
 
     def _prior(self, features: Features) -> Features:

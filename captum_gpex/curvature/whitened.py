@@ -23,12 +23,13 @@ class Whitened(LowRank):
     """`P` multiplies both sides of a layer's gradient by `(I + C / 10 mean(C))⁻¹`.
 
     `C` is the rows' covariance on that side, and `mean(C)` its mean eigenvalue. Unlike EK-FAC this
-    keeps a gradient in its factors, so products between rows stay cheap.
+    keeps a gradient in its factors, so products between rows stay cheap. Rows that are not
+    inducing ones count towards the damping alone: projecting them would take longer than the rest.
     """
 
     _shortest = 0.1
 
-    def _fit_prior(self, every: Store) -> State:
+    def _fit_prior(self) -> State:
         wanted = self.train.spread(_EXAMPLES, self.members)
         sums: dict[str, Any] = defaultdict(int)
         for batch in self.train.batches(self.train.own(wanted), "Covariances"):

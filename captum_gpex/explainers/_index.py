@@ -14,6 +14,7 @@ from .._data import seeded
 from .._store import Chunk, Store
 from .._tensors import product, require_finite, wide
 from ..errors import InputError
+from ..gradients.combination import Combination
 from ..gradients.factors import Factor, Lookup, Outer
 from ..gradients.features import Features
 from ..kernels import Kernel
@@ -103,6 +104,9 @@ def _projected(factor: Factor, left: Tensor | None, right: Tensor | None) -> Ten
             return vectors
         return product(vectors.flatten(0, 1), side).unflatten(0, vectors.shape[:2])
 
+    if isinstance(factor, Combination):
+        own, rows = (_projected(part, left, right) for part in (factor.own, factor.rows))
+        return own + torch.tensordot(factor.weights, rows, 1)
     if isinstance(factor, Outer):
         return Outer(through(factor.left, left), through(factor.right, right)).dense()
     if isinstance(factor, Lookup) and left is not None:

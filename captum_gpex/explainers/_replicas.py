@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import torch
@@ -83,14 +84,10 @@ class Replicas:
     def _offsets(self) -> set[str]:
         """The biases that shift all examples' outputs alike. Targets may lie far from zero."""
         network, names = self.context.network, list(self.final)
-        singles = [self.context.train.read(index[None]) for index in self.context.probe.indices]
+        gradients = partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
         with network.in_place(names):
-            first, *others = (
-                torch.autograd.grad(
-                    network.forward(each).mean(), list(self.final.values()), materialize_grads=True
-                )
-                for each in singles
-            )
+            outputs = network.forward(self.context.probe)
+            first, *others = (gradients(row.mean(), list(self.final.values())) for row in outputs)
         return {
             name
             for place, name in enumerate(names)
