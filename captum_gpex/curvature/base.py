@@ -91,6 +91,10 @@ class Curvature(ABC):
             root = loss.margin_root(trace.outputs, batch.require_labels(), self.temperature)
             return [trace.features(root)]
 
+    def narrow_scale(self, rows: Features) -> Tensor:
+        """The rows' scales in the factors' type, without those whose squares would be denormal."""
+        return (rows.scale * (rows.scale > 1e-9 * rows.scale.max())).to(self.jacobian.like)
+
     def scaled_damping(self, damping: float | None, trace: Tensor, relative: float = 3) -> Tensor:
         """`damping`, or for None `relative · trace(H) / n`, given the rows' summed squares."""
         if damping is None:

@@ -127,9 +127,9 @@ class EKFAC(Curvature):
         work = len(self.sample) * self.context.outputs[0].numel() * self.jacobian.size
         for batch in self.batches(task):
             for rows in self.rows(batch, sampled=work > EXACT_WORK):
-                weight = rows.scale * (rows.scale > 1e-9 * rows.scale.max())  # no denormal squares
+                weight = self.narrow_scale(rows)
                 for block in self._joined(rows):
-                    yield *block, weight.to(self.jacobian.like), batch.indices
+                    yield *block, weight, batch.indices
 
     def _bases(self) -> State:
         sums: dict[str, Any] = defaultdict(int)

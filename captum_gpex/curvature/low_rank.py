@@ -132,10 +132,14 @@ class LowRank(Curvature):
         """`R P`, in runs."""
         return (rows for _, chunk in self._store for rows in chunk)
 
+    def _runs(self, features: Features) -> Iterator[Features]:
+        """The rows, as many at a time as the budget holds in the form of queries."""
+        size = max(1, self.context.budget.batch // 4 // max(1, features.query_bytes()))
+        return (features[at : at + size] for at in range(0, len(features), size))
+
     def _cross(self, features: Features) -> Tensor:
         """`R P g` for each row `g`: (rows, inducing rows)."""
-        size = max(1, self.context.budget.batch // 4 // max(1, features.query_bytes()))
-        parts = (features[at : at + size].as_query() for at in range(0, len(features), size))
+        parts = (run.as_query() for run in self._runs(features))
         return torch.cat(
             [torch.cat([part.inner(rows) for rows in self._inducing()], 1) for part in parts]
         )

@@ -34,9 +34,9 @@ class Whitened(LowRank):
         sums: dict[str, Any] = defaultdict(int)
         for batch in self.train.batches(self.train.own(wanted), "Covariances"):
             for rows in self.margin_rows(batch):
-                weight = rows.scale * (rows.scale > 1e-9 * rows.scale.max())  # no denormal squares
+                weight = self.narrow_scale(rows)
                 for name, factor in rows.factors.items():
-                    for side, value in _covariances(factor, weight.to(self.jacobian.like)):
+                    for side, value in _covariances(factor, weight):
                         sums[f"{name}:{side}"] += wide(value)
         return {key: self._root(self.train.total(sums[key])) for key in sorted(sums)}
 
@@ -65,9 +65,7 @@ class Whitened(LowRank):
         return self._whiten(self._whiten(features))
 
     def _lengths(self, features: Features) -> Tensor:
-        size = max(1, self.context.budget.batch // 4 // max(1, features.query_bytes()))
-        parts = (features[at : at + size] for at in range(0, len(features), size))
-        return torch.cat([self._whiten(part).squared_norms() for part in parts])
+        return torch.cat([self._whiten(run).squared_norms() for run in self._runs(features)])
 
     def _whiten(self, features: Features) -> Features:
         factors = {
