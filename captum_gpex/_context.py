@@ -95,8 +95,11 @@ class Context:
         gradient = (loss or self.loss).gradient(outputs, batch.require_labels(), temperature)
         return -require_finite(gradient, batch.indices, f"the loss gradient of {batch.role} {{}}")
 
-    def temperature(self, setting: Temperature, confidence: float = 0.9) -> float:
-        """A given temperature, or for "auto" the least T ≥ 1 with this mean top probability."""
+    def temperature(self, setting: Temperature, among: Tensor | None = None) -> float:
+        """A given temperature, or for "auto" the least T ≥ 1 with a mean top probability of 0.9.
+
+        The mean is over the training set, or `among` some of its positions.
+        """
         if setting != "auto":
             if setting != 1 and self.loss.link is None:
                 raise InputError(
@@ -107,14 +110,14 @@ class Context:
         if self.loss.link is None:
             return 1.0
         count = min(4096, self.budget.queries // (32 * self.outputs[0].numel()))
-        batches = self.train.batches(self.train.spread(max(count, 32)), "Tempering")
+        batches = self.train.batches(self.train.spread(max(count, 32), among), "Tempering")
         outputs = [self.loss.unpadded(wide(self.network(b)), b.require_labels()) for b in batches]
         if len({tensor.shape[1:] for tensor in outputs}) == 1:
             outputs = [torch.cat(outputs)]
 
         def sharp(temperature: float) -> bool:
             top = [self.loss.confidence(tensor / temperature).flatten() for tensor in outputs]
-            return bool(torch.cat(top).mean() > confidence)
+            return bool(torch.cat(top).mean() > 0.9)
 
         low = high = 1.0
         while sharp(high):

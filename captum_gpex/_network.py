@@ -6,7 +6,7 @@ import copy
 import difflib
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._batch import Batch
 from ._isolation import swapped
+from ._smoothing import Smoothing
 from ._tensors import checksum, require_finite
 from .errors import InputError
 
@@ -48,6 +49,7 @@ class Network:
         self._swaps: list[tuple[Tensor, Tensor]] = []
         self.overwrites = True  # until known otherwise
         self.channels_last = False
+        self.smooth = False  # whether gradients are those of `Smoothing`
         self._ndim = 0
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -163,8 +165,11 @@ class Network:
         return checksum(v for v in self.model.state_dict().values() if isinstance(v, Tensor))
 
     def _outputs(self, batch: Batch) -> Tensor:
-        lone = len(batch) == 1 and torch.is_grad_enabled()
-        with _PlainNorms() if lone else nullcontext():
+        with ExitStack() as modes:
+            if torch.is_grad_enabled() and len(batch) == 1:
+                modes.enter_context(_PlainNorms())
+            if torch.is_grad_enabled() and self.smooth:
+                modes.enter_context(Smoothing(len(batch)))
             if self.layer is None:
                 return output_tensor(self._run(batch))
             with capture(self.layer) as calls:

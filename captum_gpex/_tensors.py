@@ -42,6 +42,21 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b.T
 
 
+def turned(vectors: Tensor, matrix: Tensor | None) -> Tensor:
+    """Each vector along the last axis times a matrix, a diagonal, or None for the identity."""
+    if matrix is None or matrix.ndim == 1:
+        return vectors if matrix is None else vectors * matrix
+    return product(vectors.flatten(0, -2), matrix).unflatten(0, vectors.shape[:-1])
+
+
+def turned_both(matrices: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+    """`left @ G @ rightᵀ` for each matrix `G`, with sides as in `turned`."""
+    matrices = turned(matrices, right)
+    if left is None or left.ndim == 1:
+        return matrices if left is None else matrices * left[:, None]
+    return left @ matrices
+
+
 def close(a: Tensor, b: Tensor, tolerance: float = 1e-3) -> bool:
     """Whether two results differ by no more than rounding, relative to the largest entry."""
     if a.shape != b.shape:

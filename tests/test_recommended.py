@@ -34,7 +34,10 @@ def prior(model, rows, widest):
         values, vectors = torch.linalg.eigh(C / (10 * C.diag().mean() + 1e-300))
         return vectors / (1 + values) @ vectors.T
 
-    sides = [(side(g), side(g.mT)) for g in matrices(rows)]
+    traces = torch.stack([g.square().sum() for g in matrices(rows)])
+    sizes = torch.tensor([p.numel() ** 0.75 for p in named])
+    gains = (traces / sizes * sizes[traces > 0].sum() / traces.sum()).clamp(min=1e-6) ** -0.5
+    sides = [(side(g) * gain, side(g.mT)) for g, gain in zip(matrices(rows), gains)]
     return lambda flat: torch.cat(
         [(left @ g @ right).flatten(1) for g, (left, right) in zip(matrices(flat), sides)], 1
     )
@@ -45,6 +48,8 @@ def prior(model, rows, widest):
 def test_the_kernel_of_a_half_is_the_dense_formula(name, widest, inducing, monkeypatch):
     monkeypatch.setattr("captum_gpex.curvature.whitened._WIDEST", widest)
     monkeypatch.setattr("captum_gpex.gradients.combination._LARGE_TABLE", widest)
+    monkeypatch.setattr("captum_gpex.curvature.whitened._DEAREST", 2**30)
+    monkeypatch.setattr("captum_gpex.curvature.low_rank._RUN", 3)
     model, make = build(name)
     data, y = make(16), torch.arange(16) % 3
     train = TensorDataset(*data, y)
@@ -70,6 +75,19 @@ def test_the_kernel_of_a_half_is_the_dense_formula(name, widest, inducing, monke
     assert_close(explainer.self_influence(), expected.diagonal(), 1e-3)
 
 
+def test_large_dense_layers_are_whitened_by_their_diagonals(monkeypatch):
+    model, make = build("conv1d")
+    train = TensorDataset(*make(16), torch.arange(16) % 3)
+
+    def scores(**limits):
+        for name, limit in limits.items():
+            monkeypatch.setattr(f"captum_gpex.curvature.whitened.{name}", limit)
+        kernel = HalfInfluence(0, 1, 8, ["0", "1"])
+        return cg.TargetDerivative(model, train, kernel=kernel).influence(train[:3])
+
+    assert_close(scores(_DEAREST=0), scores(_DEAREST=2**30, _WIDEST=0))
+
+
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.integers(8, 99), st.integers(0, 9), st.integers(0, 2**40))
 def test_halves_come_in_complementary_pairs(size, pair, seed):
@@ -80,7 +98,7 @@ def test_halves_come_in_complementary_pairs(size, pair, seed):
 
 
 def replicas(explainer):
-    return [term.context.network.weights for term in explainer.fit()._terms if term._train]
+    return [term.context.network.weights for term in explainer.fit()._terms if term.half >= 4]
 
 
 def test_a_replica_learns_from_its_half_alone():
@@ -125,7 +143,7 @@ def test_all_replicas_of_a_tracked_fine_tuning_start_where_it_did(pretrained):
 
 def test_the_number_of_replicas():
     p = trained()
-    assert "0 saved, 2 imitated and 12 replicas" in repr(cg.recommended(p.model, p.train))
+    assert "0 saved and 12 replicas" in repr(cg.recommended(p.model, p.train))
     assert replicas(cg.recommended(p.model, p.train, replicas=0)) == []
     with pytest.raises(cg.errors.InputError, match="replicas is -1"):
         cg.recommended(p.model, p.train, replicas=-1)
@@ -207,6 +225,42 @@ def test_replicas_predict_retraining_better_than_the_influence_function():
     assert report.compare("recommended", "alone")["lds"].low > 0
 
 
+def stiffness(explainer):
+    return explainer.fit()._terms[0].stiffness
+
+
+def test_an_underfitted_model_is_recognised_without_its_history():
+    x, y = digits()
+    train, test = TensorDataset(x[:400], y[:400]), (x[-40:], y[-40:])
+    brief = cg.metrics.Recipe(
+        recipe(1).model_fn, partial(torch.optim.SGD, lr=0.1), F.cross_entropy, epochs=15
+    )
+    model = brief(train, 9)
+    explainers = {
+        "recommended": cg.recommended(model, train),
+        "influence": cg.TargetDerivative(model, train, kernel=cg.kernels.Influence("ekfac")),
+    }
+    report = cg.metrics.linear_datamodeling_score(
+        explainers, brief, train, test, subsets=30, seeds=(0,), show_progress=False
+    )
+    assert report.lds["recommended"].mean > 0.7
+    assert report.compare("recommended", "influence")["lds"].low > 0
+    assert stiffness(explainers["recommended"]) > 30
+    assert "2 imitated" in repr(explainers["recommended"])
+    assert stiffness(cg.recommended(recipe(40)(train, 9), train, replicas=4)) < 1
+
+
+def test_stale_batch_norm_statistics_are_not_taken_for_underfitting():
+    def model_fn():
+        return nn.Sequential(nn.Linear(64, 48), nn.BatchNorm1d(48), nn.ReLU(), nn.Linear(48, 10))
+
+    train = TensorDataset(*(tensor[:256] for tensor in digits()))
+    adam = partial(torch.optim.Adam, lr=0.02)
+    model = cg.metrics.Recipe(model_fn, adam, F.cross_entropy, epochs=20)(train, 0)
+    model[1].running_var *= 100
+    assert stiffness(cg.recommended(model, train, replicas=2)) < 1
+
+
 def test_memorised_wrong_labels_are_found_from_the_final_model():
     x, y = (tensor[:400] for tensor in digits())
     wrong = torch.arange(400) % 9 == 0
@@ -253,6 +307,15 @@ def test_an_offset_of_the_targets_changes_nothing():
     model[2].bias.data += offset
     shifted = TensorDataset(x, y.double() + offset)
     assert_close(cg.recommended(model, shifted, replicas=3).attribute(p.test[0], 1), expected)
+
+
+def test_a_loaded_explainer_is_fitted_anew_after_the_model_changes(tmp_path):
+    p = trained()
+    cg.recommended(p.model, p.train, replicas=1).save(tmp_path / "file")
+    loaded = cg.load(tmp_path / "file", p.model, p.train)
+    p.model[0].weight.data *= 1.1
+    expected = cg.recommended(p.model, p.train).influence(p.test)
+    assert_close(loaded.fit().influence(p.test), expected)
 
 
 def test_a_late_checkpoint_is_no_start_for_a_replica():

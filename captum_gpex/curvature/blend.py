@@ -12,7 +12,7 @@ from .base import Curvature, State
 from .ekfac import EKFAC
 from .low_rank import LowRank
 
-_EXAMPLES = 10_000  # that estimate the curvature, so that fitting does not grow with the data
+EXAMPLES = 10_000  # that estimate the curvature, so that fitting does not grow with the data
 _LOW_RANK_WORK = 150_000  # the most numbers in the product of two rows
 
 
@@ -59,7 +59,7 @@ class Blend(Curvature):
 
     @cached_property
     def _all(self) -> dict[str, Curvature]:
-        arguments = self.context, self.jacobian, self.temperature, _EXAMPLES
+        arguments = self.context, self.jacobian, self.temperature, EXAMPLES
         return {
             "ekfac": EKFAC(*arguments, relative=0.5),
             "low_rank": LowRank(*arguments, rows=1000),

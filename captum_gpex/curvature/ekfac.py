@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._tensors import close, product, wide
+from .._tensors import close, product, turned, turned_both, wide
 from ..gradients.factors import Dense, Factor, Lookup, Outer
 from ..gradients.features import Features
 from .base import Curvature, State
@@ -102,16 +102,16 @@ class EKFAC(Curvature):
         left, right = (None if b is None else b.T.contiguous() for b in self._basis(name))
         if self._stays_sparse(factor, name):
             _, table = next(self._rotated(name, factor, bias))
-            rows = _turn(table.merged() * inverse[table.index], right)
+            rows = turned(table.merged() * inverse[table.index], right)
             return {name: Lookup(table.index, rows, table.shape[0])}
         height, width = factor.shape
         values = inverse.new_empty(len(factor), height, width)
         offsets = inverse.new_empty(len(factor), height, inverse.shape[1] - width)
         for start, part in self._rotated(name, factor, bias):
             for piece in part.parts(inverse.numel()):
-                turned = _turn_both(piece.dense() * inverse, left, right)
+                solved = turned_both(piece.dense() * inverse, left, right)
                 at = slice(start, start := start + len(piece))
-                values[at], offsets[at] = turned.tensor_split([width], 2)
+                values[at], offsets[at] = solved.tensor_split([width], 2)
         joined = self._blocks[name]
         return {name: Dense(values)} | ({} if joined is None else {joined: Dense(offsets)})
 
@@ -174,7 +174,7 @@ class EKFAC(Curvature):
         """Runs of the block's gradients in its eigenbasis, each with its first position."""
         left, right = self._basis(name)
         if self._stays_sparse(factor, name):
-            yield 0, Lookup(factor.index, _turn(factor.values, right), factor.shape[0])
+            yield 0, Lookup(factor.index, turned(factor.values, right), factor.shape[0])
             return
         # Turning the factors is cheaper for few positions. It needs the bias to be the sum of the
         # output gradients, which it is unless weight and bias were used apart.
@@ -185,10 +185,10 @@ class EKFAC(Curvature):
         start = 0
         for part in factor.parts(sum(factor.shape) if single else 2 * math.prod(factor.shape)):
             if thin:
-                yield start, Outer(_turn(part.left, left), _turn(self._inputs(name, part), right))
+                yield start, Outer(turned(part.left, left), turned(self._inputs(name, part), right))
             else:
                 own = None if bias is None else bias[start : start + len(part)]
-                yield start, Dense(_turn_both(self._dense(name, part, own), left, right))
+                yield start, Dense(turned_both(self._dense(name, part, own), left, right))
             start += len(part)
 
 
@@ -203,16 +203,6 @@ def _eigenvectors(covariance: Tensor, like: Tensor) -> Tensor:
     basis = torch.eye(len(covariance), dtype=like.dtype, device=like.device)
     basis[live[:, None], live] = vectors.T.to(like)
     return basis
-
-
-def _turn(vectors: Tensor, basis: Tensor | None) -> Tensor:
-    """The last axis in the basis."""
-    return vectors if basis is None else product(vectors.flatten(0, -2), basis).view(vectors.shape)
-
-
-def _turn_both(matrices: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
-    turned = _turn(matrices, right)
-    return turned if left is None else left @ turned
 
 
 def _add_squares(total: Tensor, factor: Factor, weights: Tensor) -> None:

@@ -1,10 +1,12 @@
 """The curvature of the margin, inverted through the Gram matrix of its longest rows."""
 
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._batch import Batch
@@ -16,6 +18,7 @@ from ..posterior import LowRankPosterior
 from .base import Curvature, State
 
 INDUCING_ROWS = 2000
+_RUN = 512  # rows of the Gram matrix at a time
 
 
 class LowRank(Curvature):
@@ -39,7 +42,7 @@ class LowRank(Curvature):
     def fit(self, damping: float | None) -> State:
         budget, own = self.context.budget.scratch(), self.train.own(self.members)
         every = Store(self.train, self.margin_rows, budget, "Curvature", own)
-        self.state = self._fit_prior()
+        self.state = self._fit_prior(every)
         lengths = [sum(map(self._lengths, chunk)) for _, chunk in every]
         length = self.train.gather(torch.cat(lengths))  # type: ignore[arg-type]
         shift = self.scaled_damping(damping, length.sum(), self.relative)
@@ -47,9 +50,7 @@ class LowRank(Curvature):
         count = max(1, min(count, int((length >= self._shortest * length.mean()).sum())))
         longest = length.argsort(descending=True, stable=True)[:count].sort().values.cpu()
         self.state |= {"inducing": self.members[longest], "damping": shift}
-        batches = self.train.batches(self.state["inducing"], "Gram matrix")
-        gram = torch.cat([self._cross(rows) for b in batches for rows in self.margin_rows(b)])
-        return self.state | self._fit_middle(gram, len(self.members) * float(shift), every)
+        return self.state | self._fit_middle(self._gram(), len(self.members) * float(shift), every)
 
     def solve(self, features: Features) -> Features:
         unit = Features(features.factors, torch.ones_like(features.scale))
@@ -71,7 +72,7 @@ class LowRank(Curvature):
         )
         return (sum(sizes) + 4 * rows) * self.jacobian.like.element_size()
 
-    def _fit_prior(self) -> State:
+    def _fit_prior(self, every: Store) -> State:
         return {}
 
     def _prior(self, features: Features) -> Features:
@@ -81,6 +82,20 @@ class LowRank(Curvature):
     def _lengths(self, features: Features) -> Tensor:
         """`g · P g` for each row `g`."""
         return features.squared_norms()
+
+    def _plain(self) -> Iterator[Features]:
+        """`R`, in runs."""
+        return self._inducing()
+
+    def _gram(self) -> Tensor:
+        """`R P Rᵀ`, from its lower half."""
+        strips, done = [], 0
+        for rows in self._plain():
+            for at in range(0, len(rows), _RUN):
+                run = rows[at : at + _RUN]
+                strips.append(self._cross(run, done := done + len(run)))
+        lower = torch.cat([F.pad(strip, (0, done - strip.shape[1])) for strip in strips]).tril_()
+        return lower + lower.tril(-1).T
 
     def _through(self, cross: Tensor) -> Tensor:
         """`cross @ B`."""
@@ -104,21 +119,23 @@ class LowRank(Curvature):
 
     def _others(self, every: Store, whiten: Tensor, noise: float) -> Tensor:
         """The outer products of the other rows' coordinates in the span, over `noise`."""
-        wanted = torch.zeros(len(self.train), dtype=torch.bool).index_fill_(0, self.sample, True)
-        wanted[self.state["inducing"]] = False
-        chunks: Any = every
-        if len(self.sample) < len(self.members):
-            chunks = (
-                (batch.indices, self.margin_rows(batch)) for batch in self.batches("Projecting")
-            )
+        wanted = self.sample[~torch.isin(self.sample, self.state["inducing"])]
         outer, narrow = torch.zeros_like(whiten), whiten.to(self.jacobian.like)
-        for indices, chunk in chunks:
-            for rows in chunk if wanted[indices].any() else ():
-                cross = self._cross(rows[wanted[indices]]) / noise
-                coordinates = product(narrow, cross.to(narrow))
-                outer += wide(product(coordinates, coordinates))
+        for rows in self._rows_at(wanted, every, "Projecting"):
+            coordinates = product(narrow, (self._cross(rows) / noise).to(narrow))
+            outer += wide(product(coordinates, coordinates))
         others = len(self.members) - len(self.state["inducing"])
-        return self.train.total(outer) * others / max(1, int(wanted.sum()))
+        return self.train.total(outer) * others / max(1, len(wanted))
+
+    def _rows_at(self, wanted: Tensor, every: Store, task: str) -> Iterator[Features]:
+        """This shard's rows at some positions: out of `every`, unless that is far more."""
+        if len(self.sample) < len(self.members):
+            for batch in self.train.batches(self.train.own(wanted), task):
+                yield from self.margin_rows(batch)
+            return
+        for indices, chunk in every:
+            if (chosen := torch.isin(indices, wanted)).any():
+                yield from chunk if chosen.all() else (rows[chosen] for rows in chunk)
 
     @cached_property
     def _store(self) -> Store:
@@ -137,9 +154,14 @@ class LowRank(Curvature):
         size = max(1, self.context.budget.batch // 4 // max(1, features.query_bytes()))
         return (features[at : at + size] for at in range(0, len(features), size))
 
-    def _cross(self, features: Features) -> Tensor:
-        """`R P g` for each row `g`: (rows, inducing rows)."""
-        parts = (run.as_query() for run in self._runs(features))
-        return torch.cat(
-            [torch.cat([part.inner(rows) for rows in self._inducing()], 1) for part in parts]
-        )
+    def _cross(self, features: Features, count: int = sys.maxsize) -> Tensor:
+        """`R P g` for each row `g`: (rows, inducing rows), or the first `count` columns."""
+
+        def products(query: Features, left: int) -> Iterator[Tensor]:
+            for rows in self._inducing():
+                yield query.inner(rows if left >= len(rows) else rows[:left])
+                if (left := left - len(rows)) <= 0:
+                    return
+
+        queries = (run.as_query() for run in self._runs(features))
+        return torch.cat([torch.cat([*products(query, count)], 1) for query in queries])

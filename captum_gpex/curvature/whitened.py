@@ -1,14 +1,16 @@
 """Low-rank curvature over a Kronecker prior, which damps the strongest directions of each layer."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._store import Store
-from .._tensors import product, wide
+from .._tensors import product, turned, turned_both, wide
 from ..gradients.factors import Dense, Factor, Lookup, Outer
 from ..gradients.features import Features
 from .base import State
@@ -16,6 +18,7 @@ from .low_rank import LowRank
 
 _EXAMPLES = 2048  # that estimate the prior
 _WIDEST = 1024  # of a wider side of a layer, such as a vocabulary, `C` has only the diagonal
+_DEAREST = 2**20  # multiplications to turn one dense gradient, beyond which both are diagonals
 _FLOOR = 10  # mean eigenvalues, above which a direction is damped
 
 
@@ -23,26 +26,44 @@ class Whitened(LowRank):
     """`P` multiplies both sides of a layer's gradient by `(I + C / 10 mean(C))⁻¹`.
 
     `C` is the rows' covariance on that side, and `mean(C)` its mean eigenvalue. Unlike EK-FAC this
-    keeps a gradient in its factors, so products between rows stay cheap. Rows that are not
-    inducing ones count towards the damping alone: projecting them would take longer than the rest.
+    keeps a gradient in its factors, so products between rows stay cheap. `P` also divides the layer
+    by `√(trace(C) / size^¾)`, relative to the whole model's, much as Adam would.
+
+    Rows that are not inducing ones count towards the damping alone: projecting them would take
+    longer than the rest.
     """
 
     _shortest = 0.1
 
-    def _fit_prior(self) -> State:
-        wanted = self.train.spread(_EXAMPLES, self.members)
+    def _fit_prior(self, every: Store) -> State:
+        dear = {
+            name
+            for name, f in self.margin_rows(self.context.probe)[0].as_query().factors.items()
+            if isinstance(f, Dense) and math.prod(f.shape) * sum(f.shape) > _DEAREST
+        }
         sums: dict[str, Any] = defaultdict(int)
-        for batch in self.train.batches(self.train.own(wanted), "Covariances"):
-            for rows in self.margin_rows(batch):
-                weight = self.narrow_scale(rows)
-                for name, factor in rows.factors.items():
-                    for side, value in _covariances(factor, weight):
-                        sums[f"{name}:{side}"] += wide(value)
-        return {key: self._root(self.train.total(sums[key])) for key in sorted(sums)}
+        for rows in self._rows_at(self.train.spread(_EXAMPLES, self.members), every, "Covariances"):
+            weight = self.narrow_scale(rows)
+            for name, factor in rows.factors.items():
+                for side, value in _covariances(factor, weight, name in dear):
+                    sums[f"{name}:{side}"] += wide(value)
+        sums = {key: self.train.total(sums[key]) for key in sorted(sums)}
+        gains = self._gains(sums)
+        return {key: self._root(total) * gains.get(key, 1) for key, total in sums.items()}
+
+    def _gains(self, covariances: State) -> dict[str, float]:
+        """The root of each layer's factor in `P`, by the key of its left side."""
+        found = {
+            key: (float(_diagonal(covariances[key]).sum()), math.prod(shape) ** 0.75)
+            for name, shape in self.jacobian.shapes.items()
+            if (key := f"{name}:left") in covariances
+        }
+        overall = sum(t for t, _ in found.values()) / sum(n for _, n in found.values()) or 1
+        return {key: max(t / n / overall, 1e-6) ** -0.25 for key, (t, n) in found.items()}
 
     def _root(self, covariance: Tensor) -> Tensor:
         """One side of `√P`."""
-        variances = covariance if covariance.ndim == 1 else covariance.diagonal()
+        variances = _diagonal(covariance)
         variances += (floor := _FLOOR * variances.mean().clamp(min=1e-300))
         scaled = (covariance / floor).to(self.jacobian.like)
         if scaled.ndim == 1:
@@ -62,37 +83,45 @@ class Whitened(LowRank):
         return wide(solve(factor.T, half, upper=True).T)
 
     def _prior(self, features: Features) -> Features:
-        return self._whiten(self._whiten(features))
+        return _sided(features, self._squares)
 
     def _lengths(self, features: Features) -> Tensor:
-        return torch.cat([self._whiten(run).squared_norms() for run in self._runs(features)])
+        return torch.cat([_sided(run, self.state).squared_norms() for run in self._runs(features)])
 
-    def _whiten(self, features: Features) -> Features:
-        factors = {
-            name: _between(self.state.get(f"{name}:left"), f, self.state.get(f"{name}:right"))
-            for name, f in features.factors.items()
-        }
-        return Features(factors, features.scale)
+    def _plain(self) -> Iterator[Features]:
+        batches = self.train.batches(self.state["inducing"], "Gram matrix")
+        return (rows for batch in batches for rows in self.margin_rows(batch))
+
+    @cached_property
+    def _squares(self) -> State:
+        """The sides of `P`."""
+        return {key: turned(root, root) for key, root in self.state.items() if ":" in key}
+
+
+def _sided(features: Features, sides: State) -> Features:
+    factors = {
+        name: _between(sides.get(f"{name}:left"), factor, sides.get(f"{name}:right"))
+        for name, factor in features.factors.items()
+    }
+    return Features(factors, features.scale)
+
+
+def _diagonal(covariance: Tensor) -> Tensor:
+    return covariance if covariance.ndim == 1 else covariance.diagonal()
 
 
 def _between(left: Tensor | None, factor: Factor, right: Tensor | None) -> Factor:
     """`left @ G @ right` for each matrix `G`. A side is symmetric, a diagonal, or None for 1."""
-
-    def turn(vectors: Tensor, side: Tensor | None) -> Tensor:
-        if side is None or side.ndim == 1:
-            return vectors if side is None else vectors * side
-        return product(vectors.flatten(0, 1), side).unflatten(0, vectors.shape[:2])
-
     factor = factor.as_query()
     if isinstance(factor, Outer):
-        return Outer(turn(factor.left, left), turn(factor.right, right))
+        return Outer(turned(factor.left, left), turned(factor.right, right))
     if isinstance(factor, Lookup) and left is not None and left.ndim == 1:
-        values = turn(factor.values, right) * left[factor.index, None]
+        values = turned(factor.values, right) * left[factor.index, None]
         return Lookup(factor.index, values, factor.shape[0])
-    return Dense(turn(turn(factor.dense(), right).mT, left).mT.contiguous())
+    return Dense(turned_both(factor.dense(), left, right))
 
 
-def _covariances(factor: Factor, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _covariances(factor: Factor, weight: Tensor, diagonal: bool) -> Iterator[tuple[str, Tensor]]:
     """Sums of `G Gᵀ` ("left") and `Gᵀ G` ("right") over runs of the weighted matrices `G`."""
 
     def total(first: Tensor, second: Tensor) -> Tensor:
@@ -102,7 +131,10 @@ def _covariances(factor: Factor, weight: Tensor) -> Iterator[tuple[str, Tensor]]
     start = 0
     for part in factor.parts(factor.query_elements()):
         part, scale = part.as_query(), weight[start : (start := start + len(part)), None, None]
-        if isinstance(part, Outer):
+        if diagonal:
+            squares = torch.tensordot(scale.flatten() ** 2, part.dense().square(), 1)
+            yield from (("left", squares.sum(1)), ("right", squares.sum(0)))
+        elif isinstance(part, Outer):
             left, right = part.left * scale, part.right
             yield "left", total(left, right @ right.mT @ left)
             yield "right", total(right, left @ left.mT @ right)

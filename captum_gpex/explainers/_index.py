@@ -12,7 +12,7 @@ from torch import Tensor
 from .._archive import atomic
 from .._data import seeded
 from .._store import Chunk, Store
-from .._tensors import product, require_finite, wide
+from .._tensors import require_finite, turned, turned_both, wide
 from ..errors import InputError
 from ..gradients.combination import Combination
 from ..gradients.factors import Factor, Lookup, Outer
@@ -99,16 +99,11 @@ class ProjectedIndex:
 
 
 def _projected(factor: Factor, left: Tensor | None, right: Tensor | None) -> Tensor:
-    def through(vectors: Tensor, side: Tensor | None) -> Tensor:
-        if side is None:
-            return vectors
-        return product(vectors.flatten(0, 1), side).unflatten(0, vectors.shape[:2])
-
     if isinstance(factor, Combination):
         own, rows = (_projected(part, left, right) for part in (factor.own, factor.rows))
         return own + torch.tensordot(factor.weights, rows, 1)
     if isinstance(factor, Outer):
-        return Outer(through(factor.left, left), through(factor.right, right)).dense()
+        return Outer(turned(factor.left, left), turned(factor.right, right)).dense()
     if isinstance(factor, Lookup) and left is not None:
-        return Outer(left.T[factor.index], through(factor.values, right)).dense()
-    return through(through(factor.dense(), right).mT, left).mT
+        return Outer(left.T[factor.index], turned(factor.values, right)).dense()
+    return turned_both(factor.dense(), left, right)

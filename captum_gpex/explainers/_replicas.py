@@ -43,9 +43,10 @@ _REWOUND = Plan(0.0, 1 / 3, 0.035, rewind=True)
 _BRIEF = Plan(0.0, 1 / 3, 0.02)
 _COLD = Plan(0.0, 1, 0.03)
 _MILD = Plan(0.2, 1, 0.03)
-_LONG = Plan(0.0, 2, 0.035)
-# Each errs in its own way, so a mixture beats as many of the best. The short ones come first.
-PLANS = (_WARM, _REWOUND, _BRIEF, _WARM, _COLD, _MILD, _REWOUND, _BRIEF, _MILD, _COLD, _LONG, _LONG)
+_FAST = Plan(0.0, 1 / 2, 0.05)
+_NEAR = Plan(0.3, 1 / 5, 0.02)
+# Each errs in its own way, so a mixture beats as many of the best.
+PLANS = (_WARM, _REWOUND, _BRIEF, _WARM, _COLD, _MILD, _REWOUND, _BRIEF, _MILD, _COLD, _FAST, _NEAR)
 
 
 class Replicas:

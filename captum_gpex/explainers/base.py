@@ -232,6 +232,9 @@ class Explainer(DataInfluence):
         """The kernel's terms."""
         return self.kernel.bind(self._context)
 
+    def _complete(self) -> None:
+        """May replace `self._terms` by ones that take long work to choose."""
+
     def _fit(self) -> State:
         """Returns what `_importance` needs, as `self._state`. The kernel is fitted by now."""
         return {}
@@ -285,6 +288,8 @@ class Explainer(DataInfluence):
         if queries is not None and direction is not None and queries.loader is None:
             first = next(queries.batches(limit=8))
             direction(self._terms[0], first, self._network(first))
+        if states is None:
+            self._complete()
         for place, term in enumerate(self._terms):
             term.restore(term.fit() if states is None else states[place])
         self._context.limit_batch(sum(term.example_bytes() for term in self._terms))

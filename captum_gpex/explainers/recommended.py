@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from .._batch import Batch
-from .._checkpoints import Checkpoints, list_checkpoints, read_checkpoint
+from .._checkpoints import Checkpoints, list_checkpoints
 from .._context import integer
-from .._network import Weights
 from .._spread import relative_scales
 from .._tensors import rows
 from ..errors import InputError
 from ..gradients.features import normalised
-from ..kernels import NTK, Kernel
-from ..kernels.base import State, Sum
-from ..kernels.half import HalfInfluence, affordable_rows
-from ._history import History, is_pretrained, spaced
-from ._layers import affordable_layers
-from ._replicas import Replicas
+from ..kernels import Kernel
+from ..kernels.base import State
+from ._ensemble import Ensemble, Sources
 from .base import Explainer
 from .tracker import Tracker
 from .tracking import check_tracker, require_tracker
@@ -55,7 +48,7 @@ def recommended(
     if tracker is not None and checkpoints is not None:
         raise InputError("Both `tracker` and `checkpoints` were given; pass one, best the tracker.")
     explainer = Recommended(model, train_dataset, "influence", **options)
-    explainer._sources = _Sources(
+    explainer._sources = Sources(
         None if tracker is None else require_tracker(tracker, len(explainer._train)),
         [] if checkpoints is None else list_checkpoints(checkpoints),
         None if replicas is None else integer("replicas", replicas, least=0),
@@ -63,17 +56,12 @@ def recommended(
     return explainer
 
 
-class _Sources(NamedTuple):
-    tracker: Tracker | None
-    checkpoints: list[Any]
-    replicas: int | None
-
-
 class Recommended(Explainer):
-    """`Σ_c w_c s_cᵀ J_c(x) H_c⁻¹ J_c(x_i)ᵀ α_ci` over weights `c`, with `w_c` equalising spreads.
+    """`Σ_c w_c s_cᵀ J_c(x) H_c⁻¹ J_c(x_i)ᵀ α_ci` over weights `c`, which `Ensemble` chooses.
 
-    `α_ci` is the tempered residual `r_ci = −L′(f_c(x_i) / T_c, y_i)` over `n`. For a classifier
-    only its direction is kept; its size comes from `_sizes`, and is the same at all weights.
+    `w_c` is the term's share over the spread of its scores. `α_ci` is the tempered residual
+    `r_ci = −L′(f_c(x_i) / T_c, y_i)` over `n`. For a classifier only its direction is kept, and its
+    size is the same at all weights.
 
     `self_influence` is `Σ_c w_c r_ciᵀ K_c r_ci / n`. The final loss gradient, which is near zero
     for a memorised wrong label, does not enter it.
@@ -81,7 +69,7 @@ class Recommended(Explainer):
 
     _saved = ("history", "_local")
     _local = True
-    _sources: _Sources | None = None  # None once saved and loaded
+    _sources: Sources | None = None  # None while a file is being loaded
     history: str
 
     def __repr__(self) -> str:
@@ -98,53 +86,20 @@ class Recommended(Explainer):
             check_tracker(self._sources.tracker, self._context)
 
     def _bind(self) -> list[Kernel]:
-        if self._sources is None:
+        if self._sources is None:  # from a file; fitting it again starts from the model alone
+            self._sources = Sources(None, [], None)
             return super()._bind()
-        context, (tracker, _, count) = self._context, self._sources
-        layers, history = affordable_layers(context), History(context)
-        names = self._network.parameter_names(layers)
-        inducing = affordable_rows(NTK(layers).bind(context)[0].sample)
-        usual = 2 if layers else 12 if inducing >= 1000 else 6 if inducing else 4
-        count = usual if count is None else count
+        self._ensemble = Ensemble(self._context, self._sources)
+        self.history = self._ensemble.summary
+        return self._ensemble.term().bind(self._context)
 
-        origin, candidates = self._earlier(self._sources)
-        saved = history.usable(candidates, most=min(3, usual // 2))
-        # An imitated regression model's residuals are its own damage, not the examples' difficulty.
-        missing = min(2, usual // 2, count) - len(saved) if context.loss.link else 0
-        imitated = history.imitated(names, missing)
-        self.history = f"{len(saved)} saved, {len(imitated)} imitated and {count} replicas"
-        pretrained = tracker is not None and is_pretrained(origin[n] for n in names if n in origin)
-        train = Replicas(history, names, origin, pretrained).train
-
-        inducing = min(inducing, max(1, math.isqrt(context.budget.total // 1024)))
-        kernel = partial(HalfInfluence, stiffness=self._stiffness(), rows=inducing, layers=layers)
-        own = [Sum([kernel(half)], values=w) for half, w in enumerate([{}, *saved, *imitated])]
-        first = len(own) + len(own) % 2  # replicas come in complementary pairs
-        replicas = [kernel(first + each, train=partial(train, each)) for each in range(count)]
-        self.kernel = Sum([*own, *replicas])
-        return super()._bind()
-
-    def _stiffness(self) -> float:
-        """About 1 after long training. After few steps, less is fitted and all examples count."""
-        tracker = self._sources and self._sources.tracker
-        steps = max(len(self._train) / 4, 160) if tracker is None else max(tracker.steps, 50)
-        return 0.9 + (220 / steps) ** 2
-
-    def _earlier(self, sources: _Sources) -> tuple[Weights, Sequence[Weights]]:
-        """The earliest saved weights, and those from the middle of training."""
-        if (tracker := sources.tracker) is not None:
-            shares = {step / (tracker.steps or 1): each for step, each in tracker.snapshots.items()}
-            middle = [weights for share, weights in shares.items() if 0.05 < share < 0.75]
-            return shares.get(0, {}), middle
-        chosen = sources.checkpoints[:1] + spaced(sources.checkpoints, 6)
-        origin, *others = [read_checkpoint(self.model, each)[0] for each in chosen] or [{}]
-        return origin, others
+    def _complete(self) -> None:
+        self.kernel, sizes = self._ensemble.build()
+        self._terms, self.history = super()._bind(), self._ensemble.summary
+        del self._ensemble
+        self._state = {} if self._context.loss.link is None else {"sizes": sizes}
 
     def _fit(self) -> State:
-        if failed := sum(not term.context.network.weights for term in self._terms[1:]):
-            self.history += f" ({failed} failed to learn, and stand at the final weights)"
-        self._state = {} if self._context.loss.link is None else {"sizes": self._sizes()}
-
         def unit(term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
             return normalised(self._test_descent(term, batch, outputs))[0]
 
@@ -154,20 +109,8 @@ class Recommended(Explainer):
         for term, scale in zip(
             self._terms, relative_scales(self._train, queries, examples, solvers)
         ):
-            term.weight = scale / len(self._terms)
+            term.weight *= scale
         return self._state
-
-    def _sizes(self) -> Tensor:
-        """How hard each example is: its residual over all weights and, if tracked, in training."""
-        parts = [
-            sum(self._residual(t, b, t.context.network(b)).abs().amax(1) for t in self._terms)
-            for b in self._train.batches(task="Residuals")
-        ]
-        sizes = self._train.gather(torch.cat(parts)) / len(self._terms)  # type: ignore[arg-type]
-        if self._sources is not None and self._sources.tracker is not None:
-            tracked = self._sources.tracker.importance.abs().amax(1).to(sizes)
-            sizes = sizes**0.6 * (tracked * sizes.mean() / tracked.mean().clamp(min=1e-300)) ** 0.4
-        return sizes ** (1.1 / self._stiffness() ** 0.35)
 
     def _residual(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
         return rows(self._context.descent(batch, outputs, float(term.state["temperature"])))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._tensors import product
-from .factors import Dense, Factor, Lookup, Outer, concatenate
+from .factors import GROUP, Dense, Factor, Lookup, Outer, concatenate
 from .features import Features
 
 _LARGE_TABLE = 2**17  # entries
@@ -35,7 +35,7 @@ class Combination(Factor):
         return self if pays else super().as_query()
 
     def against(self, examples: Factor) -> Tensor:
-        size = 128 if isinstance(examples, Lookup) else 2048  # lookups are spread into tables
+        size = GROUP if isinstance(examples, Lookup) else 2048  # lookups are spread into tables
         parts = (examples[start : start + size] for start in range(0, len(examples), size))
         others = torch.cat([product(self.weights, part.against(self.rows)) for part in parts], 1)
         return self.own.against(examples) + others

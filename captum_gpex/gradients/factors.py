@@ -18,7 +18,7 @@ from torch import Tensor
 from .._tensors import product
 
 _SCRATCH = 2**22  # elements of one temporary on a CPU: small ones are reused, large ones fault in
-_GROUP = 128  # queries whose embedding gradients share a table of the rows that they use
+GROUP = 128  # queries whose embedding gradients share a table of the rows that they use
 
 
 class Factor:
@@ -237,7 +237,7 @@ class Lookup(Factor):
         return self
 
     def query_elements(self) -> int:
-        return min(self.shape[0], _GROUP * self.index.shape[1]) * self.shape[1]  # see `used`
+        return min(self.shape[0], GROUP * self.index.shape[1]) * self.shape[1]  # see `used`
 
     def product_cost(self) -> int:
         return self.index.shape[1] * self.shape[1]
@@ -247,7 +247,7 @@ class Lookup(Factor):
         """For each group of examples: every row's place among those that the group uses (0 if
         unused), and the tables of those rows, `by_entry`."""
         groups = []
-        for index, values in zip(self.index.split(_GROUP), self.values.split(_GROUP)):
+        for index, values in zip(self.index.split(GROUP), self.values.split(GROUP)):
             rows, places = index.unique(return_inverse=True)
             place = index.new_zeros(self.shape[0])
             place[rows] = torch.arange(1, len(rows) + 1, device=rows.device)

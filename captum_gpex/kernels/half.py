@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from .._network import Weights
+from .._context import Context, Temperature
 from ..curvature import EKFAC, Curvature
+from ..curvature.blend import EXAMPLES
 from ..curvature.whitened import Whitened
 from ..gradients.features import Features
-from ..gradients.jacobian import Jacobian
-from .base import State
+from .base import Kernel
 from .influence import Influence
 
-_EXAMPLES = 10_000  # that estimate the curvature, so that fitting does not grow with the data
-_WORK = 20_000_000  # the most multiplications between an example and all inducing rows
+_WORK = 20_000_000  # multiplications between an example and all inducing rows
+_DEAREST = 400_000  # multiplications between two examples, beyond which EK-FAC takes over
 
 
 class HalfInfluence(Influence):
@@ -27,7 +25,8 @@ class HalfInfluence(Influence):
         stiffness: Multiplies the damping.
         rows: The most inducing rows of the whitened low-rank curvature, or 0 for EK-FAC.
         layers: As in `NTK`.
-        train: Given the half, returns the weights at which to take the kernel.
+        smooth: Take the gradients of `Smoothing`.
+        temperature: As in `Influence`.
     """
 
     def __init__(
@@ -36,33 +35,31 @@ class HalfInfluence(Influence):
         stiffness: float,
         rows: int,
         layers: Sequence[str] | None,
-        train: Callable[[Tensor], Weights] | None = None,
+        smooth: bool = False,
+        temperature: Temperature = "auto",
     ) -> None:
-        super().__init__(temperature="auto", layers=layers)
+        super().__init__(temperature=temperature, layers=layers)
         self.curvature = "whitened" if rows else "ekfac"
-        self.half, self.stiffness, self.rows, self._train = half, stiffness, rows, train
+        self.half, self.stiffness, self.rows, self.smooth = half, stiffness, rows, smooth
 
-    def fit(self) -> State:
-        if self._train is not None:
-            self.context = self.context.at(self._train(self._members()))
-            self.jacobian = Jacobian(self.context.network, list(self.jacobian.parameters))
-        return super().fit()
+    def bind(self, context: Context) -> list[Kernel]:
+        context = context.at(context.network.weights)
+        context.network.smooth = self.smooth
+        return super().bind(context)
 
     def settings(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("half", "stiffness", "rows")}
+        own = {name: getattr(self, name) for name in ("half", "stiffness", "rows", "smooth")}
         return own | {"layers": super().settings()["layers"]}
 
-    def _members(self) -> Tensor:
-        return self.context.train.half(self.half, self.context.seed)
-
     def _solver(self, temperature: float) -> Curvature:
-        arguments = self.context, self.jacobian, temperature, _EXAMPLES, self._members()
+        members = self.context.train.half(self.half, self.context.seed)
+        arguments = self.context, self.jacobian, temperature, EXAMPLES, members
         if self.rows:
             return Whitened(*arguments, rows=self.rows, relative=self.stiffness)
         return EKFAC(*arguments, relative=self.stiffness / 2)
 
 
 def affordable_rows(sample: Features) -> int:
-    """How many inducing rows suit such features; 0 if too few to be better than EK-FAC."""
-    rows = min(2048, _WORK // sum(factor.product_cost() for factor in sample.factors.values()))
-    return rows if rows >= 200 else 0
+    """How many inducing rows suit such features; 0 where even the fewest are too dear."""
+    cost = sum(factor.product_cost() for factor in sample.factors.values())
+    return min(2048, max(200, _WORK // cost)) if cost <= _DEAREST else 0
