@@ -41,6 +41,7 @@ class Size:
 LDS_SEEDS = {"mlp": 3, "small_cnn": 3, "mlp_noisy": 2, "mlp_20k": 2}
 LDS_SEEDS |= {"cifar_cnn": 2, "text_cnn": 2, "friedman": 3, "diabetes": 3}
 LDS_SEEDS |= {"fine_tuned": 2, "kather_norm": 2, "attention": 2}
+LDS_SEEDS |= {"underfitted": 2, "wide_cnn": 2, "cifar_mlp": 2}
 SIZES = {
     "small": Size(LDS_SEEDS, {"small_cnn": (8, 1), "mlp": (5, 1)}, (3, 3)),
     "paper": Size(dict.fromkeys(LDS_SEEDS, 10), {"small_cnn": (10, 10), "mlp": (10, 10)}, (10, 50)),

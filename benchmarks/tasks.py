@@ -122,6 +122,13 @@ class Attender(nn.Module):
         return self.head((x + self.block(x)).mean(1))
 
 
+def narrow_mlp(inputs, classes):
+    return nn.Sequential(
+        *(nn.Flatten(), nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU()),
+        nn.Linear(32, classes),
+    )
+
+
 def regressor(features=10):
     return nn.Sequential(
         nn.Linear(features, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 1)
@@ -159,16 +166,21 @@ def adamw(rate):
     return partial(torch.optim.AdamW, lr=rate, weight_decay=0.05)
 
 
+def rmsprop(rate):
+    return partial(torch.optim.RMSprop, lr=rate, weight_decay=1e-3)
+
+
 mnist = partial(images, "mnist")
 mnist2 = partial(images, "mnist", classes=(1, 5))
 cifar2 = partial(images, "cifar2", classes=(0, 1))
+cifar10 = partial(images, "cifar10_small")
 short_texts = partial(texts, vocabulary=2000, length=24)
 small_text_cnn = partial(TextCNN, 2000, 16, 16)
 
 TASKS = {
     "mlp": Task(mnist, 5000, mlp, sgd(0.01), 50),
     "small_cnn": Task(mnist, 3000, small_cnn, sgd(0.02), 15),
-    "deep_cnn": Task(partial(images, "cifar10_small"), 1000, deep_cnn, sgd(0.01), 10),
+    "deep_cnn": Task(cifar10, 1000, deep_cnn, sgd(0.01), 10),
     "mlp_noisy": Task(mnist, 5000, mlp, sgd(0.01), 50, noise=0.15),
     "mlp_20k": Task(mnist, 20_000, mlp, sgd(0.01), 12),
     "friedman": Task(partial(table, "friedman"), 2000, regressor, sgd(0.01), 40, mse_loss),
@@ -178,6 +190,9 @@ TASKS = {
     "fine_tuned": Task(mnist, 1000, pretrained_cnn, sgd(0.005), 10),
     "kather_norm": Task(partial(images, "kather"), 1500, normed_cnn, adamw(3e-3), 12),
     "attention": Task(partial(short_texts, "toxicity"), 2000, Attender, adamw(3e-3), 6),
+    "underfitted": Task(mnist, 2000, partial(narrow_mlp, 784, 10), sgd(0.02, 0), 20),
+    "wide_cnn": Task(cifar2, 1000, partial(paper_cnn, 3, 24), adam(1e-3), 10),
+    "cifar_mlp": Task(cifar10, 1500, partial(narrow_mlp, 3072, 10), rmsprop(3e-4), 20),
     # The four tasks of the generalized representers paper, at its size and at a small one.
     "mnist2_paper": Task(mnist2, 12_000, paper_cnn, sgd(0.3, 0), 30),
     "cifar2_paper": Task(cifar2, 10_000, partial(paper_cnn, 3), sgd(0.2, 0), 60),
