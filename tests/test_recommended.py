@@ -149,6 +149,16 @@ def test_the_number_of_replicas():
         cg.recommended(p.model, p.train, replicas=-1)
 
 
+@pytest.mark.parametrize(("words", "replicas"), [(8000, 12), (600_000, 4)])
+def test_a_large_table_is_explained_whole(words, replicas):
+    model = Net(
+        lambda m, x: m.out(m.words(x).mean(1)), words=nn.Embedding(words, 8), out=nn.Linear(8, 3)
+    )
+    train = TensorDataset(torch.randint(words, (20, 5)), torch.arange(20) % 3)
+    assert f"{replicas} replicas; layers=all" in repr(cg.recommended(model, train))
+    assert "layers=['out']" in repr(cg.recommended(model, train, memory_budget=2**23))
+
+
 class Brittle(nn.Linear):
     """Gives NaN at any weights but those that it was made with."""
 

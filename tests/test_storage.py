@@ -56,9 +56,11 @@ def test_format_1_still_opens():
     for name in ("sum", "surrogate", "recommended", "gpex"):
         explainer = cg.load(folder / f"{name}.safetensors", model, train)
         assert_close(explainer.influence(train[:3]), data[name], 1e-3)
-    explainer = cg.load(folder / "replicas.safetensors", model, train)
-    expected = load_file(folder / "replicas_scores.safetensors")["influence"]
-    assert_close(explainer.influence(train[:3]), expected, 1e-3)
+    for name, activation in (("replicas", nn.Tanh()), ("smooth", nn.ReLU())):
+        model[1] = activation
+        explainer = cg.load(folder / f"{name}.safetensors", model, train)
+        expected = load_file(folder / f"{name}_scores.safetensors")["influence"]
+        assert_close(explainer.influence(train[:3]), expected, 1e-3)
 
 
 def test_custom_parts_are_passed_again(tmp_path):

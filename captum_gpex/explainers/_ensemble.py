@@ -16,7 +16,7 @@ from ..kernels import NTK, Kernel
 from ..kernels.base import Sum
 from ..kernels.half import HalfInfluence, affordable_rows
 from ._history import History, is_pretrained, spaced
-from ._layers import affordable_layers
+from ._layers import PARAMETERS, affordable_layers
 from ._norms import Norms
 from ._replicas import Replicas
 from .tracker import Tracker
@@ -52,9 +52,12 @@ class Ensemble:
     def __init__(self, context: Context, sources: Sources) -> None:
         self.context, self.tracker, self.history = context, sources.tracker, History(context)
         self.layers = affordable_layers(context)
+        self.names = context.network.parameter_names(self.layers)
         inducing = affordable_rows(NTK(self.layers).bind(context)[0].sample)
         self.rows = min(inducing, max(1, math.isqrt(context.budget.total // 1024)))
         self.usual = 2 if self.layers else 12 if inducing >= 1000 else 6 if inducing > 200 else 4
+        if sum(context.network.named[name].numel() for name in self.names) > PARAMETERS:
+            self.usual = min(self.usual, 4)  # cheap gradients, but every step writes all weights
         self.count = self.usual if sources.replicas is None else sources.replicas
         self.origin, candidates = self._earlier(sources)
         self.saved = self.history.usable(candidates, most=min(3, self.usual // 2))
@@ -66,7 +69,7 @@ class Ensemble:
 
     def build(self) -> tuple[Kernel, Tensor]:
         """The terms, weighted by their shares, and the size of each example's importance."""
-        context, names = self.context, self.context.network.parameter_names(self.layers)
+        context, names = self.context, self.names
         pretrained = self.tracker is not None and is_pretrained(
             self.origin[name] for name in names if name in self.origin
         )
@@ -147,7 +150,7 @@ class Ensemble:
     def _residual_under_fresh_norms(self) -> float:
         """Batch norm's running statistics lag behind training, and hide how well it has fitted."""
         context, train = self.context, self.context.train
-        norms = Norms(context, context.network.parameter_names(self.layers))
+        norms = Norms(context, self.names)
         if not norms.modules:
             return math.inf
         chosen, network = train.spread(512), context.network.at(norms.statistics())

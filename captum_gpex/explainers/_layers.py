@@ -5,14 +5,20 @@ from torch import nn
 from .._context import Context
 from ..curvature.ekfac import WIDEST
 from ..gradients.jacobian import Jacobian
+from ..kernels import NTK
+from ..kernels.half import affordable_rows
 
-_PARAMETERS = 4_000_000  # beyond this, or a 32nd of the budget, only the last layers count
+PARAMETERS = 4_000_000  # the most, within a 32nd of the budget, that EK-FAC is asked to cover
 
 
 def affordable_layers(context: Context) -> list[str] | None:
     """None if all parameters are affordable; else as many of the last layers to run as are."""
     network = context.network
     jacobian = Jacobian(network, network.parameter_names())
+    # The whitened curvature holds nothing as large as a layer, and a table's gradient is sparse.
+    held = 4 * jacobian.size <= context.budget.total // 64
+    if held and affordable_rows(NTK().bind(context)[0].sample):
+        return None
     with jacobian.graph(context.probe) as graph:
         names = graph.execution_order()
     chosen: list[str] = []
@@ -21,7 +27,7 @@ def affordable_layers(context: Context) -> list[str] | None:
         height, width = jacobian.shapes[name]
         size += height * width
         memory += 4 * (height * width + sum(side**2 for side in (height, width) if side <= WIDEST))
-        if (size > _PARAMETERS or memory > context.budget.total // 32) and any(
+        if (size > PARAMETERS or memory > context.budget.total // 32) and any(
             network.named[n].ndim > 1 for n in chosen
         ):
             return _as_layers(network.model, chosen[::-1])
