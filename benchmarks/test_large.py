@@ -84,10 +84,11 @@ def test_index(benchmark, report, rank, tmp_path):
     report(f"rank {rank}", cells)
 
 
-def test_label_audit(benchmark, report):
-    """100,000 draws from 12,000 news texts, each with a fifth of its words masked."""
+@pytest.mark.parametrize("size", [10_000, 100_000], ids=["short", "long"])
+def test_label_audit(benchmark, report, size):
+    """Draws from 12,000 news texts, each with a fifth of its words masked."""
     task, generator = replace(MODELS["transformer"], size=12_000, epochs=1), torch.Generator()
-    x, y = task.load()[0][torch.randint(12_000, (100_000,), generator=generator)]
+    x, y = task.load()[0][torch.randint(12_000, (size,), generator=generator)]
     x = torch.where((torch.rand(x.shape, generator=generator) < 0.2) & (x > 0), 1, x)
     data, wrong = flip_labels(TensorDataset(x, y), 0.05)
     explainer = cg.recommended(train(task, data, track=False).model, data)
@@ -95,7 +96,7 @@ def test_label_audit(benchmark, report):
     auroc = cg.metrics.mislabel_detection({"ours": found.value}, wrong).auroc["ours"].mean
     print(explainer)
     cells = {"Seconds": f"{found.seconds:.0f}", "MiB": found.memory, "AUROC": f"{auroc:.3f}"}
-    report("100,000 texts", cells)
+    report(f"{size:,} texts", cells)
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
