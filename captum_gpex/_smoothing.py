@@ -4,6 +4,7 @@ Retraining flips the switches that are nearly tied, so a gradient through all th
 predicts it better than one through the winners alone. The outputs stay as they are.
 """
 
+import math
 from typing import Any
 
 import torch.nn.functional as F
@@ -61,10 +62,12 @@ class Smoothing(TorchFunctionMode):
 
     def _positions(self, name: str, args: Any, kwargs: Any) -> list[int]:
         """The axes that a maximum runs over, if they leave one row of features an example."""
-        z, given = args[0], [*args[1:2], kwargs.get("dim", kwargs.get("axis"))][0]
-        given = (
-            list(range(2, z.ndim)) if name in _POOLS else [given] if type(given) is int else given
-        )
+        z = args[0]
+        if name in _POOLS:
+            given = list(range(2, z.ndim))
+        else:
+            dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+            given = [dim] if type(dim) is int else dim
         if not (z.requires_grad and z.ndim > 2 and isinstance(given, tuple | list)):
             return []
         axes = [axis % z.ndim for axis in given]
@@ -77,10 +80,10 @@ class Smoothing(TorchFunctionMode):
         alias, last = args[0].view_as(args[0]), list(range(-len(axes), 0))
         result = func(alias, *args[1:], **kwargs)
         maxima = result[0] if isinstance(result, tuple) else result
+        if maxima.numel() * math.prod(alias.shape[axis] for axis in axes) != alias.numel():
+            return result  # a local pooling
         moved = at_least_single(alias.detach()).movedim(axes, last)
         z = moved.flatten(-len(axes)).flatten(1, -2)  # (examples, features, positions)
-        if maxima.numel() != z.shape[:2].numel():  # a local pooling
-            return result
         top = z.amax(2, keepdim=True)
         gap = (z - top) / (0.6 * _scale(top, 1))
         # Padding that no mask hides repeats one position, which then counts once.

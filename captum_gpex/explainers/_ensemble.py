@@ -11,7 +11,8 @@ from .._checkpoints import read_checkpoint
 from .._context import Context
 from .._data import seeded
 from .._network import Weights
-from .._tensors import rows, size_of
+from .._tensors import size_of
+from ..gradients.features import normalised
 from ..kernels import NTK, Kernel
 from ..kernels.base import Sum
 from ..kernels.half import HalfInfluence, affordable_rows
@@ -122,7 +123,7 @@ class Ensemble:
         for batch in self.context.train.batches(task="Residuals") if weights else ():
             for context, temperature, found in zip(contexts, temperatures, parts):
                 outputs = context.network(batch)
-                both = [_sizes_of(context.descent(batch, outputs, t)) for t in (1, temperature)]
+                both = [normalised(context.descent(batch, outputs, t))[1] for t in (1, temperature)]
                 found.append(torch.stack(both, 1))
         return [
             _Member(
@@ -157,7 +158,7 @@ class Ensemble:
         parts = norms.split(chosen[torch.randperm(len(chosen), generator=seeded(0))])
         with norms.training():
             found = [
-                _sizes_of(context.descent(b, network(b))) for b in train.stream(parts, "Norms")
+                normalised(context.descent(b, network(b)))[1] for b in train.stream(parts, "Norms")
             ]
         return size_of(torch.cat(found))
 
@@ -166,9 +167,5 @@ class Ensemble:
         power = 1 / (1 + stiffness / 15)
         if self.tracker is None:
             return difficulty ** (1.15 * power)
-        tracked = _sizes_of(self.tracker.importance).to(difficulty)
+        tracked = normalised(self.tracker.importance)[1].to(difficulty)
         return difficulty ** (0.85 * power) * (tracked / tracked.mean().clamp(min=1e-300)) ** 0.38
-
-
-def _sizes_of(residuals: Tensor) -> Tensor:
-    return rows(residuals).abs().amax(1)
