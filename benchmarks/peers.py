@@ -10,10 +10,11 @@ from collections.abc import Callable
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from io import StringIO
+from statistics import median
 from typing import NamedTuple
 
 import torch
-from captum.influence import TracInCP
+from captum.influence import TracInCP, TracInCPFast
 from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 from torch.utils.data import DataLoader, TensorDataset
@@ -29,15 +30,31 @@ class Peer(NamedTuple):
     self_influence: Callable | None = None
 
 
+def scores(explainer, x, y):
+    """Of a `Peer`, or of one of Captum's classes or ours."""
+    return explainer.scores(x, y) if isinstance(explainer, Peer) else explainer.influence((x, y))
+
+
+def agreement(first, second):
+    """The median over queries of the correlation between two explainers' scores."""
+    pairs = zip(*(torch.atleast_2d(each).double().cpu() for each in (first, second)))
+    unit = ([row / row.abs().max() for row in pair] for pair in pairs if pair[1].std() > 0)
+    return median(float(torch.stack(pair).corrcoef()[0, 1]) for pair in unit)
+
+
 def is_regression(trained):
     return trained.task.loss_fn is not cross_entropy
+
+
+def device_of(trained):
+    return next(trained.model.parameters()).device
 
 
 def prediction_score(outputs, labels):
     """The label's margin, or a regression's output."""
     if labels.is_floating_point():
         return outputs[:, 0]
-    own = labels[:, None] == torch.arange(outputs.shape[1])
+    own = labels[:, None] == torch.arange(outputs.shape[1], device=labels.device)
     return (outputs * own).sum(1) - outputs.masked_fill(own, -torch.inf).logsumexp(1)
 
 
@@ -61,6 +78,12 @@ def captum_tracin(trained, batch_size=128):
         batch_size=batch_size if fast else 4,
         sample_wise_grads_per_batch=fast,
     )
+
+
+def captum_fast(trained, layer, batch_size=256):
+    model, loss = copy.deepcopy(trained.model), nn.CrossEntropyLoss(reduction="sum")
+    arguments = trained.train_set, trained.checkpoints, load_checkpoint, loss, batch_size
+    return TracInCPFast(model, layer, *arguments)
 
 
 class _AsConv2d(nn.Module):
@@ -125,7 +148,8 @@ def kronfluence_ekfac(trained, batch_size=64):
         model = prepare_model(_for_kronfluence(trained.model), Margin())
         with tempfile.TemporaryDirectory() as folder:
             quiet = {"log_level": logging.ERROR, "disable_tqdm": True}
-            analyzer = Analyzer("peer", model, Margin(), cpu=True, output_dir=folder, **quiet)
+            cpu = device_of(trained).type == "cpu"
+            analyzer = Analyzer("peer", model, Margin(), cpu=cpu, output_dir=folder, **quiet)
             analyzer.fit_all_factors("ekfac", data, per_device_batch_size=batch_size)
             yield analyzer
 
@@ -203,7 +227,7 @@ def dattri_representers(trained, l2=0.03):
     task = AttributionTask(lambda outputs, y: cross_entropy(outputs, y), model, model.state_dict())
     last = list(dict(model.named_children()))[-1]
     loader = DataLoader(trained.train_set, batch_size=512)
-    points = RPSAttributor(task, last, l2_strength=l2)
+    points = RPSAttributor(task, last, l2_strength=l2, device=device_of(trained))
     points.cache(loader)
 
     def scores(x, y):

@@ -16,19 +16,23 @@ from benchmarks.tasks import TASKS, Task, adam, sgd
 from benchmarks.training import train
 
 
-class SmallTransformer(nn.Module):
-    """DistilBERT with two layers of width 128 and 8,000 words: 1.3 million parameters."""
+class DistilBert(nn.Module):
+    """On tuple batches, which every peer takes. By default at its full size."""
 
-    def __init__(self):
+    def __init__(self, **sizes):
         super().__init__()
-        sizes = {"dim": 128, "hidden_dim": 256, "n_layers": 2, "n_heads": 4}
-        config = transformers.DistilBertConfig(vocab_size=8000, max_position_embeddings=32, **sizes)
+        config = transformers.DistilBertConfig(**sizes)
         self.bert = transformers.DistilBertForSequenceClassification(config)
 
     def forward(self, tokens):
         return self.bert(tokens, attention_mask=tokens != 0).logits
 
 
+small_transformer = partial(
+    DistilBert,  # 1.3 million parameters
+    **{"dim": 128, "hidden_dim": 256, "n_layers": 2, "n_heads": 4},
+    **{"vocab_size": 8000, "max_position_embeddings": 32},
+)
 resnet18 = partial(torchvision.models.resnet18, num_classes=10)
 news = partial(texts, "agnews2", vocabulary=8000, length=32)
 
@@ -39,7 +43,7 @@ MODELS = {
     "deep_cnn": replace(TASKS["deep_cnn"], epochs=1),
     "text_cnn": replace(TASKS["agnews_paper"], size=2000, epochs=2),
     "resnet18": Task(partial(images, "cifar10_small"), 256, resnet18, sgd(0.01), 2),
-    "transformer": Task(news, 1000, SmallTransformer, adam(1e-3), 2),
+    "transformer": Task(news, 1000, small_transformer, adam(1e-3), 2),
 }
 
 

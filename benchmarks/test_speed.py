@@ -5,18 +5,16 @@ pytest benchmarks/test_speed.py [-k "race and mlp"]
 
 import copy
 from functools import cache, partial
-from statistics import median
 from time import perf_counter
 
 import pytest
 import torch
-from captum import influence
-from torch import nn
 from torch.utils.data import DataLoader
 
 import captum_gpex as cg
 from benchmarks import peers
 from benchmarks.measure import benchmarked, measure
+from benchmarks.peers import scores
 from benchmarks.speed_models import EXPLAINERS, MODELS, last_layer, prepared
 
 # Captum's fastest of 16 to 1,024. kronfluence's time hardly depends on it.
@@ -43,10 +41,8 @@ def captum(name):
 
 
 def captum_fast(name):
-    t = prepared(name)[0]
-    model, loss = copy.deepcopy(t.model), nn.CrossEntropyLoss(reduction="sum")
-    arguments = t.train_set, t.checkpoints, peers.load_checkpoint, loss, 256
-    return influence.TracInCPFast(model, last_layer(model), *arguments)
+    trained = prepared(name)[0]
+    return peers.captum_fast(trained, last_layer(trained.model))
 
 
 def kronfluence(name):
@@ -55,12 +51,6 @@ def kronfluence(name):
 
 def dattri(name):
     return peers.dattri_representers(prepared(name)[0])
-
-
-def scores(explainer, x, y):
-    if isinstance(explainer, peers.Peer):
-        return explainer.scores(x, y)
-    return explainer.influence((x, y))
 
 
 CALLS = {
@@ -108,9 +98,7 @@ def test_race(benchmark, report, name, explainer, peer, call):
         benchmark, lambda: CALLS[call](fitted or EXPLAINERS[explainer](trained), test_set), rounds
     )
     other = peer_result(name, peer, call)
-    pairs = zip(*(torch.atleast_2d(found.value).double() for found in (own, other)))
-    unit = ([row / row.abs().max() for row in pair] for pair in pairs if pair[1].std() > 0)
-    agreement = median(float(torch.stack(pair).corrcoef()[0, 1]) for pair in unit)
+    agreement = peers.agreement(own.value, other.value)
     cells = {
         "Peer": peer.__name__.partition("_")[0],
         "Ours (s)": f"{own.seconds:.3g}",
