@@ -8,10 +8,10 @@ import torch
 from benchmarks.entrants import ENTRANTS, LIGHTER
 from benchmarks.peers import Peer
 from benchmarks.training import recipe, train
-from captum_gpex._data import TrainSet
 from captum_gpex.metrics._fingerprint import fingerprint
 from captum_gpex.metrics._measure import Measure
 from captum_gpex.metrics._scores import measured_scores
+from captum_gpex.problem.data import TrainSet
 
 
 class Bench:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._tensors import wide
 from .errors import InputError, NumericalError
+from .tensors import wide
 
 _CHUNK = 2**19  # entries widened to float64 at a time
 

@@ -151,7 +151,7 @@ def test_too_large_a_result_names_k():
 
 def test_solvers_that_miss_their_tolerance_raise(monkeypatch):
     monkeypatch.setattr("captum_gpex.curvature.conjugate_gradients.ITERATIONS", 2)
-    monkeypatch.setattr("captum_gpex.explainers._surrogate_solver.ITERATIONS", 2)
+    monkeypatch.setattr("captum_gpex.explainers.surrogate_solver.ITERATIONS", 2)
     p = trained()
     with pytest.raises(NumericalError, match="Raise `damping`"):
         Target(p.model, p.train, kernel=Influence("cg")).influence(p.test)

@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
-from captum_gpex._data import TrainSet
 from captum_gpex.kernels.half import HalfInfluence
+from captum_gpex.problem.data import TrainSet
 
 
 def prior(model, rows, widest):

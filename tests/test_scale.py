@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import captum_gpex as cg
-from captum_gpex._store import Store
 from captum_gpex.errors import InputError
+from captum_gpex.gradients.store import Store
 
 
 def count_examples(model):

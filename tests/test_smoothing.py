@@ -8,10 +8,10 @@ from oracle import assert_close, contract, jacobians, singles
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from captum_gpex._batch import read_batch
-from captum_gpex._isolation import isolated
-from captum_gpex._network import Network
 from captum_gpex.gradients.jacobian import Jacobian
+from captum_gpex.problem.batch import read_batch
+from captum_gpex.problem.isolation import isolated
+from captum_gpex.problem.network import Network
 
 
 def smoothed(model, *inputs, v):

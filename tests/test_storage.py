@@ -139,7 +139,7 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
 
     p, path = trained(), tmp_path / "explainer"
     path.write_bytes(b"old")
-    monkeypatch.setattr("captum_gpex._archive.save_file", interrupted)
+    monkeypatch.setattr("captum_gpex.storage.archive.save_file", interrupted)
     with pytest.raises(KeyboardInterrupt):
         cg.TargetDerivative(p.model, p.train).save(path)
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]

@@ -1,7 +1,7 @@
 """Ways to apply the inverse of the damped Gauss-Newton matrix."""
 
-from .._context import Context
 from ..gradients.jacobian import Jacobian
+from ..problem.problem import Problem
 from .base import Curvature
 from .blend import Blend
 from .conjugate_gradients import ConjugateGradients
@@ -18,7 +18,7 @@ CURVATURES: dict[str, type[Curvature]] = {
 }
 
 
-def choose(context: Context, jacobian: Jacobian, damping: float | None) -> str:
+def choose(context: Problem, jacobian: Jacobian, damping: float | None) -> str:
     """The exact matrix where it takes seconds, else the blend.
 
     A given damping suggests a convex model, for which exactness is worth a minute.

@@ -7,12 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._batch import Batch
-from .._context import Context
-from .._data import seeded
 from ..errors import NumericalError
 from ..gradients.features import Features
 from ..gradients.jacobian import Jacobian
+from ..problem.batch import Batch
+from ..problem.data import seeded
+from ..problem.problem import Problem
 
 State = dict[str, Tensor]
 
@@ -29,7 +29,7 @@ class Curvature(ABC):
 
     def __init__(
         self,
-        context: Context,
+        context: Problem,
         jacobian: Jacobian,
         temperature: float,
         examples: int | None = None,

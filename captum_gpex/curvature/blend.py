@@ -5,12 +5,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._batch import Batch
-from .._spread import relative_scales
 from ..gradients.features import Features
+from ..problem.batch import Batch
 from .base import Curvature, State
 from .ekfac import EKFAC
 from .low_rank import LowRank
+from .spread import relative_scales
 
 EXAMPLES = 10_000  # that estimate the curvature, so that fitting does not grow with the data
 _LOW_RANK_WORK = 150_000  # the most numbers in the product of two rows

@@ -5,10 +5,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._store import Store, Weak
-from .._tensors import wide
 from ..errors import InputError, NumericalError
 from ..gradients.features import Features
+from ..gradients.store import Store, Weak
+from ..tensors import wide
 from .base import Curvature, State
 
 TOLERANCE = 1e-6

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._tensors import close, product, turned, turned_both, wide
 from ..gradients.factors import Dense, Factor, Lookup, Outer
 from ..gradients.features import Features
+from ..tensors import close, product, turned, turned_both, wide
 from .base import Curvature, State
 
 EXACT_WORK = 1e8  # examples × outputs × parameters, up to which no row is sampled

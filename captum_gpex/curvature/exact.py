@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._context import Context
-from .._tensors import wide
 from ..gradients.features import Features
 from ..gradients.jacobian import Jacobian
 from ..posterior import LowRankPosterior
+from ..problem.problem import Problem
+from ..tensors import wide
 from .base import Curvature, State
 
 
@@ -15,7 +15,7 @@ class Exact(Curvature):
     """`n H = UᵀU + n · damping · I` is the posterior's matrix, with the rows as `U`."""
 
     @staticmethod
-    def bytes(context: Context, jacobian: Jacobian) -> int:
+    def bytes(context: Problem, jacobian: Jacobian) -> int:
         """The memory for the rows or their outer products, whichever is less, and a factor."""
         side = min(jacobian.size, len(context.train) * context.outputs[0].numel())
         return 3 * 8 * side * jacobian.size

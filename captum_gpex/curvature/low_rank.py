@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._batch import Batch
-from .._store import Store, Weak
-from .._tensors import product, wide
 from ..gradients.combination import combined, is_thin
 from ..gradients.features import Features
+from ..gradients.store import Store, Weak
 from ..posterior import LowRankPosterior
+from ..problem.batch import Batch
+from ..tensors import product, wide
 from .base import Curvature, State
 
 INDUCING_ROWS = 2000

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._store import Store
-from .._tensors import product, turned, turned_both, wide
 from ..gradients.factors import Dense, Factor, Lookup, Outer
 from ..gradients.features import Features
+from ..gradients.store import Store
+from ..tensors import product, turned, turned_both, wide
 from .base import State
 from .low_rank import LowRank
 

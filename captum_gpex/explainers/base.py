@@ -14,24 +14,24 @@ from captum.influence import DataInfluence
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .. import _archive
-from .._batch import Batch
-from .._budget import Budget
-from .._context import Context
-from .._data import TrainSet
-from .._isolation import isolated
-from .._loss_values import LossFunction, PerExample
-from .._network import Layer, Network
-from .._store import Store, Weak
-from .._tensors import at_least_single, require_finite, wide
+from ..engine import ranking
+from ..engine.engine import Direction, Scorer, summed
+from ..engine.index import ProjectedIndex
+from ..engine.queries import Queries, Target, Targets
+from ..engine.ranking import TopK
 from ..errors import StaleError
+from ..gradients.store import Store, Weak
 from ..kernels import Kernel, as_kernel
 from ..kernels.base import State
-from . import _ranking
-from ._index import ProjectedIndex
-from ._queries import Queries, Target, Targets
-from ._ranking import TopK
-from ._scorer import Direction, Scorer, summed
+from ..problem.batch import Batch
+from ..problem.budget import Budget
+from ..problem.data import TrainSet
+from ..problem.isolation import isolated
+from ..problem.network import Layer, Network
+from ..problem.per_example import LossFunction, PerExample
+from ..problem.problem import Problem
+from ..storage import archive
+from ..tensors import at_least_single, require_finite, wide
 
 
 class Explainer(DataInfluence):
@@ -109,7 +109,7 @@ class Explainer(DataInfluence):
         Returns:
             Scores (queries, training examples), or `(indices, influence_scores)` (queries, k).
         """
-        _ranking.check_k(k)
+        ranking.check_k(k)
         with self._session(show_progress):
             queries = Queries(self._context, inputs, labelled=True)
             return self._score(
@@ -136,7 +136,7 @@ class Explainer(DataInfluence):
             contrast: Explain `target` minus this output: why cat rather than dog.
             k, proponents, show_progress: As in `influence`, and so is the result.
         """
-        _ranking.check_k(k)
+        ranking.check_k(k)
         with self._session(show_progress):
             queries = Queries(self._context, inputs, False, additional_forward_args)
             wanted = Targets(target, queries.count)
@@ -177,7 +177,7 @@ class Explainer(DataInfluence):
             k: How many to return.
             target: As in `attribute`.
         """
-        _ranking.check_k(k)
+        ranking.check_k(k)
         with self._session():
             queries = Queries(self._context, inputs, labelled=False)
             wanted = Targets(target, queries.count)
@@ -197,7 +197,7 @@ class Explainer(DataInfluence):
         """
         with self._session(show_progress):
             self._prepare()
-            identity = _archive.digest(self._description())
+            identity = archive.digest(self._description())
             self._index = ProjectedIndex(path, rank, identity, self._terms, self._store)
         return self
 
@@ -205,7 +205,7 @@ class Explainer(DataInfluence):
         """Writes the fitted state as safetensors, atomically. `captum_gpex.load` reads it."""
         with self._session():
             self._prepare()
-            _archive.write(path, self._description())
+            archive.write(path, self._description())
 
     def __repr__(self) -> str:
         settings = "".join(f", {name}={getattr(self, name)!r}" for name in self._saved)
@@ -265,7 +265,7 @@ class Explainer(DataInfluence):
                 self._network = Network(self.model, self._layer)
                 self._train = TrainSet(self.train_dataset, self.batch_size, self.distributed)
                 budget = Budget(self.memory_budget)
-                self._context = Context(self._network, self._train, self.loss_fn, budget, self.seed)
+                self._context = Problem(self._network, self._train, self.loss_fn, budget, self.seed)
                 self._dtype, self._probed = at_least_single(self._context.outputs).dtype, stamp
                 self._check()
                 self._terms = self._bind()
@@ -321,7 +321,7 @@ class Explainer(DataInfluence):
             if self._index is not None:
                 block = [self._index.project(block)]
             results.append(self._scorer.score(block, self._index or self._store, k, proponents))
-        return _ranking.join(results)
+        return ranking.join(results)
 
     def _require_room(self, queries: int, k: int | None) -> None:
         columns = min(k or len(self._train), len(self._train))
@@ -335,7 +335,7 @@ class Explainer(DataInfluence):
         """Everything that `load` needs, as JSON values and tensors."""
         terms = [
             {
-                "class": _archive.class_name(t),
+                "class": archive.class_name(t),
                 "settings": t.settings(),
                 "weight": t.weight,
                 "checkpoint": dict(t.context.network.weights),
@@ -344,7 +344,7 @@ class Explainer(DataInfluence):
             for t in self._terms
         ]
         return {
-            "class": _archive.class_name(self),
+            "class": archive.class_name(self),
             "common": {
                 name: getattr(self, name) for name in ("batch_size", "seed", "memory_budget")
             },

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._batch import Batch
-from .._tensors import at_least_single, rows, wide
-from ._queries import Queries
+from ..engine.queries import Queries
+from ..problem.batch import Batch
+from ..tensors import at_least_single, rows, wide
 from .base import Explainer
 
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._batch import Batch
-from .._context import positive
-from .._tensors import rows, wide
 from ..kernels import NTK, Features, Kernel
 from ..kernels.base import State
-from ._kernel_matrix import KernelMatrix, as_row, evaluate
-from ._surrogate_solver import solve
+from ..problem.batch import Batch
+from ..problem.problem import positive
+from ..tensors import rows, wide
+from .kernel_matrix import KernelMatrix, as_row, evaluate
 from .machine import KernelMachine
+from .surrogate_solver import solve
 
 
 class SurrogateDerivative(KernelMachine):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._batch import Batch
-from .._context import Temperature, check_temperature
 from ..kernels import Kernel
 from ..kernels.base import State
+from ..problem.batch import Batch
+from ..problem.problem import Temperature, check_temperature
 from .base import Explainer
 
 

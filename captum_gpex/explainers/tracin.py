@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._batch import Batch
-from .._checkpoints import Checkpoints, LoadFunction, load_checkpoint, natural_order
-from .._loss import Loss
-from .._loss_values import LossFunction
-from .._tensors import wide
+from ..engine.engine import summed
+from ..engine.queries import Queries
 from ..kernels import NTK, Features, Kernel
 from ..kernels.base import AtCheckpoints
 from ..kernels.last_layer import Activations
-from ._queries import Queries
-from ._scorer import summed
+from ..problem.batch import Batch
+from ..problem.checkpoints import Checkpoints, LoadFunction, load_checkpoint, natural_order
+from ..problem.objective import Loss
+from ..problem.per_example import LossFunction
+from ..tensors import wide
 from .base import Explainer
 
 

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._batch import Batch
-from .._checkpoints import Checkpoints, LoadFunction, list_checkpoints, read_checkpoint
-from .._context import Context, positive
-from .._store import Weak
-from .._tensors import require_finite, rows, wide
 from ..errors import InputError
+from ..gradients.store import Weak
 from ..kernels import Kernel
 from ..kernels.base import State
-from ._kernel_matrix import KernelMatrix
-from ._surrogate_solver import descend
+from ..problem.batch import Batch
+from ..problem.checkpoints import Checkpoints, LoadFunction, list_checkpoints, read_checkpoint
+from ..problem.problem import Problem, positive
+from ..tensors import require_finite, rows, wide
+from ..tracking.tracker import Tracker
 from .base import Explainer
-from .tracker import Tracker
+from .kernel_matrix import KernelMatrix
+from .surrogate_solver import descend
 
 
 class TrackingRepresenter(Explainer):
@@ -136,7 +136,7 @@ def require_tracker(tracker: Tracker, examples: int) -> Tracker:
     return tracker
 
 
-def check_tracker(tracker: Tracker, context: Context) -> None:
+def check_tracker(tracker: Tracker, context: Problem) -> None:
     """Refuses a record that is of other outputs or another training set, or mostly missing."""
     tracker._require_most_of_training()
     importance, width = tracker.importance, context.outputs[0].numel()

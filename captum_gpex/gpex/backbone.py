@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._batch import Batch
-from .._network import Network, output_tensor
-from .._tensors import at_least_single
 from ..errors import InputError
+from ..problem.batch import Batch
+from ..problem.network import Network, output_tensor
+from ..tensors import at_least_single
 
 _WIDTH = 32  # channels between a branch's two convolutions
 

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._batch import Batch
-from .._context import integer, positive
-from .._network import Layer, Network
-from .._tensors import at_least_single, rows, wide
+from ..engine import ranking
+from ..engine.queries import Queries, Target, Targets
+from ..engine.ranking import TopK
 from ..errors import InputError
-from ..explainers import _ranking
-from ..explainers._queries import Queries, Target, Targets
-from ..explainers._ranking import TopK
 from ..explainers.machine import KernelMachine
 from ..kernels.base import Kernel, State
 from ..posterior import LowRankPosterior, Prediction
+from ..problem.batch import Batch
+from ..problem.network import Layer, Network
+from ..problem.problem import integer, positive
+from ..tensors import at_least_single, rows, wide
 from .joint import JointLoss
 from .kernel import LearnedKernel
 from .learning import inducing_points, learn
@@ -111,7 +111,7 @@ class GPEX(KernelMachine):
             k: How many to return.
             target: The head `h`, as in `attribute`.
         """
-        _ranking.check_k(k)
+        ranking.check_k(k)
         with self._session():
             queries = Queries(self._context, inputs, labelled=False)
             wanted, k = Targets(target, queries.count), min(k or 2**62, len(self._points()))

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._batch import Batch
-from .._context import Context
-from .._tensors import at_least_single, require_finite, rows
 from ..posterior import LowRankPosterior
+from ..problem.batch import Batch
+from ..problem.problem import Problem
+from ..tensors import at_least_single, require_finite, rows
 from .heads import constant_share, initial_state
 from .mappings import FrozenMapping, require_heads
 from .taps import Tap, find_taps, read
@@ -28,7 +28,7 @@ class FrozenProcedure(Procedure):
     learning_rate, interval = 3e-3, 50
 
     def __init__(
-        self, context: Context, dim: int, noise: float, inducing: Tensor, settings: Training
+        self, context: Problem, dim: int, noise: float, inducing: Tensor, settings: Training
     ) -> None:
         taps = find_taps(context)
         outputs, units, *hidden = _ordinary(_sample(context, taps))
@@ -100,7 +100,7 @@ def _ordinary(columns: list[Tensor]) -> list[Tensor]:
     return [column[distances <= 5 * usual] for column in columns] if usual > 0 else columns
 
 
-def _sample(context: Context, taps: list[Tap]) -> list[Tensor]:
+def _sample(context: Problem, taps: list[Tap]) -> list[Tensor]:
     """The outputs, units and each hidden block, for as many examples as the budget holds."""
     network, train = context.network, context.train
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._isolation import isolated
-from .._tensors import rows
+from ..engine.queries import Queries
 from ..errors import InputError
-from ..explainers._queries import Queries
+from ..problem.isolation import isolated
+from ..tensors import rows
 from .kernel import LearnedKernel
 
 

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._batch import Batch
-from .._context import Context
-from .._network import Layer, Network
-from .._tensors import require_finite, wide
 from ..errors import InputError, StaleError
 from ..gradients.factors import Factor
 from ..gradients.features import Features, normalised
 from ..gradients.jacobian import Trace
 from ..kernels.base import Kernel, State
 from ..posterior import LowRankPosterior
+from ..problem.batch import Batch
+from ..problem.network import Layer, Network
+from ..problem.problem import Problem
+from ..tensors import require_finite, wide
 from .backbone import Branched
 from .mappings import FrozenMapping, Mapping, ModuleMapping, require_heads
 
@@ -81,7 +81,7 @@ class LearnedKernel(Kernel):
         other.whiten = True
         return other
 
-    def bind(self, context: Context) -> list[Kernel]:
+    def bind(self, context: Problem) -> list[Kernel]:
         if context.network.weights or self.fitted_on not in (None, context.network.fingerprint()):
             raise StaleError(
                 "This kernel was learned for another model or other weights; expected the ones "

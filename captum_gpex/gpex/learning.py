@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _archive
-from .._context import integer
-from .._data import contents, seeded
 from ..errors import InputError
 from ..kernels.base import State
+from ..problem.data import contents, seeded
+from ..problem.problem import integer
+from ..storage import archive
 from .frozen_procedure import FrozenProcedure
 from .kernel import MAPPING, LearnedKernel
 from .paper_procedure import PaperProcedure
@@ -51,7 +51,7 @@ def learn(kernel: LearnedKernel, inducing: Tensor, settings: Training) -> State:
         procedure = PaperProcedure(context, kernel.module(), kernel.noise, inducing, settings)
     identity = {name: getattr(settings, name) for name in _SHAPING} | kernel.settings()
     identity |= {"seed": context.seed, "data": [len(context.train), contents(context.probe)]}
-    history = train(procedure, settings, context, _archive.digest(identity | {"rows": inducing}))
+    history = train(procedure, settings, context, archive.digest(identity | {"rows": inducing}))
     state = {MAPPING + name: t.detach().cpu() for name, t in procedure.mapping.state().items()}
     shared = [state | {"history": history}]
     if context.train.distributed:  # every rank has trained, but a GPU need not repeat itself

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._tensors import rows
 from ..errors import InputError
+from ..tensors import rows
 
 
 def by_input(

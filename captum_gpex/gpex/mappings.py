@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._batch import Batch
-from .._network import Network
-from .._tensors import rows
 from ..errors import InputError, StorageError
 from ..kernels.base import State
+from ..problem.batch import Batch
+from ..problem.network import Network
+from ..tensors import rows
 from .backbone import Branched
 from .heads import Heads, unit
 from .taps import Tap, read

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._batch import Batch
-from .._store import Chunk
+from ..engine import ranking
+from ..engine.queries import Queries, Target, Targets
+from ..engine.ranking import TopK
 from ..errors import InputError
-from ..explainers import _ranking
-from ..explainers._queries import Queries, Target, Targets
-from ..explainers._ranking import TopK
+from ..gradients.store import Chunk
+from ..problem.batch import Batch
 from .kernel import LearnedKernel
 
 
@@ -39,9 +39,9 @@ def nearest(
             scores = torch.cat([v @ u[:, h].T for h, v in zip(distinct, vectors.split(counts))])
             yield indices, scores.masked_fill_(~inducing[indices].to(u.device), -torch.inf)
 
-    size = max(1, kernel.context.budget.queries // _ranking.query_bytes(train, k))
+    size = max(1, kernel.context.budget.queries // ranking.query_bytes(train, k))
     blocks = zip(vectors[order].split(size), heads.split(size))
-    best = _ranking.join([_ranking.top(chunks(*b), train, k, True, vectors.dtype) for b in blocks])
+    best = ranking.join([ranking.top(chunks(*b), train, k, True, vectors.dtype) for b in blocks])
     return TopK(*(part[order.argsort()] for part in best))
 
 

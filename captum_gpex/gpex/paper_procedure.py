@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._batch import Batch
-from .._context import Context
-from .._data import TrainSet
-from .._tensors import at_least_single, require_finite, rows
 from ..posterior import LowRankPosterior
+from ..problem.batch import Batch
+from ..problem.data import TrainSet
+from ..problem.problem import Problem
+from ..tensors import at_least_single, require_finite, rows
 from .backbone import Branched
 from .mappings import ModuleMapping, require_heads
 from .training import Procedure, Training, split
@@ -30,7 +30,7 @@ class PaperProcedure(Procedure):
     rows: Tensor
 
     def __init__(
-        self, context: Context, module: Branched, noise: float, inducing: Tensor, settings: Training
+        self, context: Problem, module: Branched, noise: float, inducing: Tensor, settings: Training
     ) -> None:
         self.network, self.train = context.network, context.train
         self.noise, self.settings, self.module = noise, settings, module

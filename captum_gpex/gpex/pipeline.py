@@ -9,26 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._batch import Batch
-from .._context import Context
-from .._isolation import eager
-from .._network import Network, output_tensor
-from .._tensors import rows, wide
 from ..errors import InputError
 from ..gradients.features import normalised
+from ..problem.batch import Batch
+from ..problem.isolation import eager
+from ..problem.network import Network, output_tensor
+from ..problem.problem import Problem
+from ..tensors import rows, wide
 
 
 class Pipeline:
     """The model around the explained layer of a context."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Problem) -> None:
         self.inner, self.network = context, Network(context.network.model)
 
     @cached_property
-    def outer(self) -> Context:
+    def outer(self) -> Problem:
         """The context of the whole model, whose outputs the loss is about."""
         inner = self.inner
-        return Context(self.network, inner.train, inner.loss_fn, inner.budget, inner.seed)
+        return Problem(self.network, inner.train, inner.loss_fn, inner.budget, inner.seed)
 
     @cached_property
     def listens(self) -> bool:

@@ -11,10 +11,10 @@ from captum.log import log_usage
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._batch import LABEL_KEYS, Batch
-from .._tensors import at_least_single, rows
+from ..engine.queries import Target
 from ..errors import InputError
-from ..explainers._queries import Target
+from ..problem.batch import LABEL_KEYS, Batch
+from ..tensors import at_least_single, rows
 from .explainer import GPEX
 from .lookups import by_input
 from .neighbors import paired

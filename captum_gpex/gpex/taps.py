@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._batch import Batch
-from .._context import Context
-from .._network import Network, output_tensor
-from .._tensors import at_least_single, rows
+from ..problem.batch import Batch
+from ..problem.network import Network, output_tensor
+from ..problem.problem import Problem
+from ..tensors import at_least_single, rows
 
 _CONVOLUTION = nn.modules.conv._ConvNd
 _LAYERS = nn.Linear | _CONVOLUTION | nn.MultiheadAttention
@@ -50,7 +50,7 @@ class Reading(NamedTuple):
     units: Tensor
 
 
-def find_taps(context: Context) -> list[Tap]:
+def find_taps(context: Problem) -> list[Tap]:
     """The last layers on every path to the outputs, and the layer before them.
 
     Two batch sizes must agree, so that a time axis is never taken for the batch's.

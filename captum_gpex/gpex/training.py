@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
-from .. import _archive
-from .._context import Context, integer, positive
 from ..errors import InputError, NumericalError, StaleError
+from ..problem.problem import Problem, integer, positive
+from ..storage import archive
 from .mappings import Mapping
 
 
@@ -84,7 +84,7 @@ class Procedure(ABC):
         """Refreshes every inducing point. Returns held-out outputs, and the posterior mean."""
 
 
-def train(procedure: Procedure, settings: Training, context: Context, identity: str) -> Tensor:
+def train(procedure: Procedure, settings: Training, context: Problem, identity: str) -> Tensor:
     """Trains the procedure's mapping in place.
 
     Returns:
@@ -114,7 +114,7 @@ def train(procedure: Procedure, settings: Training, context: Context, identity: 
             if path and context.train.shard[0] == 0:
                 moments = [optimizer.state[tensor] for tensor in moving]
                 saved = {"identity": identity, "state": state, "moments": moments}
-                _archive.write(path, saved | {"history": history})
+                archive.write(path, saved | {"history": history})
     return torch.tensor(history, dtype=torch.float64)
 
 
@@ -158,7 +158,7 @@ def _steps_left(history: list[list], settings: Training, interval: int) -> int:
 
 
 def _resume(path: Path, identity: str, state: dict, optimizer: torch.optim.Optimizer) -> list[list]:
-    saved = _archive.read(path)
+    saved = archive.read(path)
     shapes = [{name: t.shape for name, t in s.items()} for s in (state, saved.get("state", {}))]
     if saved.get("identity") != identity or shapes[0] != shapes[1]:
         raise StaleError(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import product
+from ..tensors import product
 from .factors import GROUP, Dense, Factor, Lookup, Outer, concatenate
 from .features import Features
 

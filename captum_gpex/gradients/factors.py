@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._tensors import product
+from ..tensors import product
 
 _SCRATCH = 2**22  # elements of one temporary on a CPU: small ones are reused, large ones fault in
 GROUP = 128  # queries whose embedding gradients share a table of the rows that they use

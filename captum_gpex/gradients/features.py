@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import at_least_single, rows, wide
+from ..tensors import at_least_single, rows, wide
 from .factors import Dense, Factor, concatenate
 
 Shapes = Mapping[str, tuple[int, int]]

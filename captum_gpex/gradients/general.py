@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from .._batch import Batch
-from .._network import Network
-from .._tensors import close
+from ..problem.batch import Batch
+from ..problem.network import Network
+from ..tensors import close
 
 Gradients = dict[str, Tensor]
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from .._data import seeded
-from .._tensors import close
 from ..errors import InputError
+from ..problem.data import seeded
+from ..tensors import close
 from .rules import RULES, Layout, Node
 
 # Operations that may move rows by the data's values, so that a proof holds for one batch only.

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._batch import Batch
-from .._network import Network
-from .._tensors import at_least_single, close, rows, wide
+from ..problem.batch import Batch
+from ..problem.network import Network
+from ..tensors import at_least_single, close, rows, wide
 from .factors import Dense, Factor, Outer, add
 from .features import Features, Shapes, normalised
 from .general import GeneralRoute

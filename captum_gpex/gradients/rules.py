@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._tensors import at_least_single
+from ..tensors import at_least_single
 from .convolution import Convolution, Geometry
 from .factors import Dense, Factor, Lookup, Outer, add
 

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._batch import Batch
-from .._checkpoints import Checkpoints, LoadFunction, list_checkpoints, read_checkpoint
-from .._context import Context, positive
-from .._network import Weights
-from .._tensors import at_least_single, rows
 from ..errors import InputError
 from ..gradients.features import Features, Shapes, normalised
 from ..gradients.jacobian import Trace
+from ..problem.batch import Batch
+from ..problem.checkpoints import Checkpoints, LoadFunction, list_checkpoints, read_checkpoint
+from ..problem.network import Weights
+from ..problem.problem import Problem, positive
+from ..tensors import at_least_single, rows
 
 State = dict[str, Tensor]
 
@@ -37,7 +37,7 @@ class Kernel(ABC):
         weight: The factor by which this kernel is scaled.
     """
 
-    context: Context
+    context: Problem
     state: State
     weight: float = 1.0
 
@@ -112,7 +112,7 @@ class Kernel(ABC):
         with network.in_place():
             yield Trace(outputs, features)
 
-    def bind(self, context: Context) -> list[Kernel]:
+    def bind(self, context: Problem) -> list[Kernel]:
         """The terms of this kernel, as copies that know their context."""
         bound = copy.copy(self)
         bound.context = context
@@ -176,7 +176,7 @@ class Sum(_Compound):
     ) -> None:
         self.parts, self.weight, self.values = parts, weight, values
 
-    def bind(self, context: Context) -> list[Kernel]:
+    def bind(self, context: Problem) -> list[Kernel]:
         context = context.at(self.values) if self.values else context
         terms = [term for part in self.parts for term in part.bind(context)]
         for term in terms:
@@ -196,7 +196,7 @@ class AtCheckpoints(_Compound):
     ) -> None:
         self.kernel, self.checkpoints, self.load = kernel, list_checkpoints(checkpoints), load
 
-    def bind(self, context: Context) -> list[Kernel]:
+    def bind(self, context: Problem) -> list[Kernel]:
         terms = []
         for checkpoint in self.checkpoints:
             weights, rate = read_checkpoint(context.network.given, checkpoint, self.load)

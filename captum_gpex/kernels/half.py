@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._context import Context, Temperature
 from ..curvature import EKFAC, Curvature
 from ..curvature.blend import EXAMPLES
 from ..curvature.whitened import Whitened
 from ..gradients.features import Features
+from ..problem.problem import Problem, Temperature
 from .base import Kernel
 from .influence import Influence
 
@@ -42,7 +42,7 @@ class HalfInfluence(Influence):
         self.curvature = "whitened" if rows else "ekfac"
         self.half, self.stiffness, self.rows, self.smooth = half, stiffness, rows, smooth
 
-    def bind(self, context: Context) -> list[Kernel]:
+    def bind(self, context: Problem) -> list[Kernel]:
         context = context.at(context.network.weights)
         context.network.smooth = self.smooth
         return super().bind(context)

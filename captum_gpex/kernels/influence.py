@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checkpoints import Checkpoints
-from .._context import Temperature, check_temperature, positive
-from .._network import Layer
 from ..curvature import CURVATURES, Curvature, choose
 from ..errors import InputError
 from ..gradients.features import Features
+from ..problem.checkpoints import Checkpoints
+from ..problem.network import Layer
+from ..problem.problem import Temperature, check_temperature, positive
 from .base import State
 from .tangent import NTK
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._batch import Batch
-from .._context import Context
-from .._network import Layer, capture, only_call
-from .._tensors import at_least_single, close
 from ..errors import InputError
 from ..gradients.factors import Outer
 from ..gradients.features import Features, normalised
 from ..gradients.jacobian import Jacobian, Trace
+from ..problem.batch import Batch
+from ..problem.network import Layer, capture, only_call
+from ..problem.problem import Problem
+from ..tensors import at_least_single, close
 from .base import Kernel
 from .tangent import JacobianKernel
 
@@ -35,7 +35,7 @@ class LastLayer(JacobianKernel):
     def __init__(self, layer: Layer | None = None) -> None:
         self.layer = layer
 
-    def bind(self, context: Context) -> list[Kernel]:
+    def bind(self, context: Problem) -> list[Kernel]:
         network = context.network
         floating = [name for name, p in network.named.items() if p.is_floating_point()]
         with Jacobian(network, floating).graph(context.probe) as graph:

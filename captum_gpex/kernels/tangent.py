@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._batch import Batch
-from .._checkpoints import Checkpoints, list_checkpoints
-from .._context import Context
-from .._network import Layer
 from ..gradients.features import Features, Shapes
 from ..gradients.jacobian import Jacobian, Trace
+from ..problem.batch import Batch
+from ..problem.checkpoints import Checkpoints, list_checkpoints
+from ..problem.network import Layer
+from ..problem.problem import Problem
 from .base import Kernel
 
 
@@ -64,7 +64,7 @@ class NTK(JacobianKernel):
         self.frozen = frozen
         self.checkpoints = None if checkpoints is None else list_checkpoints(checkpoints)
 
-    def bind(self, context: Context) -> list[Kernel]:
+    def bind(self, context: Problem) -> list[Kernel]:
         bound: Any = super().bind(context)[0]
         if self.checkpoints is not None:
             bound.checkpoints = None

@@ -10,8 +10,8 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from .._archive import atomic
 from ..errors import InputError
+from ..storage.archive import atomic
 from ._fingerprint import fingerprint
 
 

@@ -9,9 +9,9 @@ import torch
 from captum.influence import DataInfluence
 from torch import Tensor, nn
 
-from .._data import TrainSet
 from ..errors import InputError
 from ..explainers.base import Explainer
+from ..problem.data import TrainSet
 from ._checks import distinct_seeds, named
 from ._fingerprint import fingerprint
 from ._measure import Measure

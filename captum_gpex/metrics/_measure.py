@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-from .._batch import read_batch
-from .._data import TrainSet
-from .._tensors import checksum, require_finite, rows, wide
 from ..errors import InputError
+from ..problem.batch import read_batch
+from ..problem.data import TrainSet
+from ..tensors import checksum, require_finite, rows, wide
 
 _KINDS = ("auto", "margin", "output")
 

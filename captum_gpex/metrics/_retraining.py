@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, Subset
 from tqdm.auto import tqdm
 
-from .._batch import Batch
-from .._isolation import isolated
-from .._network import Network
-from .._tensors import wide
 from ..errors import InputError, NumericalError
+from ..problem.batch import Batch
+from ..problem.isolation import isolated
+from ..problem.network import Network
+from ..tensors import wide
 from ._cache import Cache
 from ._fingerprint import fingerprint
 from ._measure import Measure

@@ -11,13 +11,13 @@ from captum.influence import DataInfluence, SimilarityInfluence
 from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 
-from .._data import seeded
-from .._isolation import isolated
-from .._loss import Loss
-from .._network import Network
-from .._tensors import at_least_single, require_finite, rows
 from ..errors import InputError
 from ..explainers.base import Explainer
+from ..problem.data import seeded
+from ..problem.isolation import isolated
+from ..problem.network import Network
+from ..problem.objective import Loss
+from ..tensors import at_least_single, require_finite, rows
 from ._measure import Measure
 from ._seeding import seeded_globally
 

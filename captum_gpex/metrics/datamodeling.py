@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from .._context import integer
-from .._data import seeded
 from ..errors import NumericalError
+from ..problem.data import seeded
+from ..problem.problem import integer
 from ._checks import share_of
 from ._evaluation import RANDOM, Evaluation
 from ._retraining import Divergence, Run, TrainFunction

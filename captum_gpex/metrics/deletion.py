@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from .._data import seeded
 from ..errors import InputError, NumericalError
+from ..problem.data import seeded
 from ..visualization import plot_deletion_curves
 from ._checks import share_of
 from ._evaluation import RANDOM, Evaluation

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._batch import read_batch
-from .._context import integer
 from ..errors import InputError
+from ..problem.batch import read_batch
+from ..problem.problem import integer
 from ._checks import named
 from ._scores import ask, dense, ranking
 from .report import Report

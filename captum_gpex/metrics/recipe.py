@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from .._batch import Batch
-from .._context import integer
-from .._data import TrainSet, contents, seeded
-from .._loss_values import LossFunction
-from .._network import Network
-from .._tensors import close
 from ..errors import InputError
+from ..problem.batch import Batch
+from ..problem.data import TrainSet, contents, seeded
+from ..problem.network import Network
+from ..problem.per_example import LossFunction
+from ..problem.problem import integer
+from ..tensors import close
 from ._seeding import seeded_globally, training
 from ._stack import ELEMENTWISE, Stack
 

@@ -8,8 +8,8 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from .._data import TrainSet
 from ..errors import InputError
+from ..problem.data import TrainSet
 
 Classes = Sequence[str] | Mapping[int, str] | None
 Found = tuple[Tensor, Tensor]  # (indices, scores), as `neighbors` and any call with `k` return

@@ -7,8 +7,8 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from torch.utils.data import DataLoader, Dataset
 
-from .._batch import read_batch
-from .._data import TrainSet
+from ..problem.batch import read_batch
+from ..problem.data import TrainSet
 from . import _parts
 from ._parts import PLAIN, Classes, Found, Statistic
 

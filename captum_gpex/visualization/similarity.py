@@ -5,10 +5,10 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .._data import TrainSet
 from ..errors import InputError
 from ..gpex.explainer import GPEX
 from ..gpex.similarity_map import SimilarityMap
+from ..problem.data import TrainSet
 from . import _parts
 from ._parts import Classes, Statistic
 

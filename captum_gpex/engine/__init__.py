@@ -1,0 +1,1 @@
+"""Scores, ranks, caches and shards the terms of every explainer."""

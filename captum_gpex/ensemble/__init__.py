@@ -1,0 +1,1 @@
+"""`recommended`: its members, and the replicas among them."""

@@ -1,0 +1,163 @@
+"""Replicas: the model trained again, briefly, on half of its training set."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from ..errors import NumericalError
+from ..problem.batch import Batch
+from ..problem.data import seeded
+from ..problem.network import Network, Weights
+from ..tensors import at_least_single, close, size_of
+from .history import History, noise_like
+from .norms import Norms
+
+_BATCH, _STEPS, _EPOCHS = 64, 300, 20  # a run of length 1 ends at the nearer of the two limits
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a replica is trained.
+
+    Attributes:
+        keep: The share of the model's weights in its start. The rest is noise.
+        length: Of its training, relative to the usual.
+        rate: Adam's step on a run of 300, relative to how far training moves a tensor.
+        rewind: Start from the earliest saved weights, if there are any, in place of noise.
+    """
+
+    keep: float
+    length: float
+    rate: float
+    rewind: bool = False
+
+
+_WARM = Plan(0.6, 1 / 3, 0.025)
+_REWOUND = Plan(0.0, 1 / 3, 0.035, rewind=True)
+_BRIEF = Plan(0.0, 1 / 3, 0.02)
+_COLD = Plan(0.0, 1, 0.03)
+_MILD = Plan(0.2, 1, 0.03)
+_FAST = Plan(0.0, 1 / 2, 0.05)
+_NEAR = Plan(0.3, 1 / 5, 0.02)
+# Each errs in its own way, so a mixture beats as many of the best.
+PLANS = (_WARM, _REWOUND, _BRIEF, _WARM, _COLD, _MILD, _REWOUND, _BRIEF, _MILD, _COLD, _FAST, _NEAR)
+
+
+class Replicas:
+    """Trains the parameters `names`, without dropout. The others keep the model's values.
+
+    Args:
+        origin: The earliest saved weights, if any.
+        pretrained: Whether any other run would have started from those too.
+    """
+
+    def __init__(
+        self, history: History, names: list[str], origin: Weights, pretrained: bool
+    ) -> None:
+        self.history, self.context = history, history.context
+        self.origin = origin if pretrained or history.is_early(origin) else {}
+        self.pretrained = pretrained
+        self.final = {name: self.context.network.named[name] for name in names}
+        self.norms = Norms(self.context, names)
+        self.offsets = self._offsets() if self.context.loss.link is None else set()
+
+    def train(self, number: int, members: Tensor) -> Weights:
+        """The weights of a replica that learnt what the model did, or else none.
+
+        A deep network may not get there from noise. It then starts nearer the model's weights and
+        takes smaller steps.
+        """
+        plan, generator = PLANS[number % len(PLANS)], seeded(self.context.seed, 2 * number + 1)
+        for _ in range(_ATTEMPTS):
+            with suppress(NumericalError):  # a fault in the data comes up again in scoring
+                weights = self._descend(plan, self._steps(plan, members, generator), generator)
+                if self.history.has_learnt(weights):
+                    return weights
+            plan = Plan((1 + plan.keep) / 2, min(plan.length, 1 / 3), plan.rate / 2, plan.rewind)
+        return {}
+
+    def _offsets(self) -> set[str]:
+        """The biases that shift all examples' outputs alike. Targets may lie far from zero."""
+        network, names = self.context.network, list(self.final)
+        gradients = partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
+        with network.in_place(names):
+            outputs = network.forward(self.context.probe)
+            first, *others = (gradients(row.mean(), list(self.final.values())) for row in outputs)
+        return {
+            name
+            for place, name in enumerate(names)
+            if first[place].ndim < 2 and all(close(g[place], first[place]) for g in others)
+        }
+
+    def _steps(self, plan: Plan, members: Tensor, generator: torch.Generator) -> list[Tensor]:
+        """The positions in each step. A large set is seen four times, in larger batches."""
+        size = min(len(members), max(_BATCH, 4 * len(members) // _STEPS))
+        count = max(10, round(plan.length * min(_STEPS, _EPOCHS * len(members) / size)))
+        epochs = range(-(-count * size // len(members)))
+        order = torch.cat([torch.randperm(len(members), generator=generator) for _ in epochs])
+        return list(members[order[: count * size]].split(size))
+
+    def _start(self, plan: Plan, generator: torch.Generator) -> Iterator[tuple[Tensor, float]]:
+        """Each tensor's first value, and how far its entries are expected to move."""
+        move = 0.0  # a bias or a norm moves like the matrix before it
+        for name, parameter in self.final.items():
+            final = at_least_single(parameter.detach())
+            if name in self.offsets:
+                yield final.clone(), move
+            elif (plan.rewind or self.pretrained) and name in self.origin:
+                origin = self.origin[name].to(final)
+                move = size_of(final - origin) if final.ndim > 1 else move
+                yield origin.lerp(final, plan.keep), move or size_of(final - origin)
+            elif final.ndim > 1:
+                noise, move = noise_like(final, generator) / 2, 0.75 * size_of(final)
+                yield plan.keep * final + (1 - plan.keep**2) ** 0.5 * noise, move
+            else:
+                yield final * (plan.keep if "bias" in name else 1), move or 0.75 * size_of(final)
+
+    def _descend(self, plan: Plan, steps: list[Tensor], generator: torch.Generator) -> Weights:
+        train, names = self.context.train, list(self.final)
+        values, moves = zip(*self._start(plan, generator))
+        network = self.context.network.at({**dict(zip(names, values)), **self.norms.statistics()})
+        groups = [{"params": [value]} for value in values]
+        optimizer = torch.optim.Adam(groups, eps=1e-15, fused=network.device.type == "cpu")
+        parts = [self.norms.split(step) or train.split(train.own(step)) for step in steps]
+        batches = train.stream([part for step in parts for part in step], "Training a replica")
+        with network.in_place(names), self.norms.training():
+            for done, step in enumerate(parts):
+                gradients = self._gradients(network, islice(batches, len(step)), values)
+                rate = plan.rate * (_STEPS / len(steps)) ** 0.5 * min(1, 2 - 2 * done / len(steps))
+                for group, move, gradient in zip(optimizer.param_groups, moves, gradients):
+                    group["lr"], group["params"][0].grad = rate * move, gradient
+                optimizer.step()
+                for name, value in zip(names, values):
+                    network.weights[name].copy_(value)  # in half precision they are two tensors
+        optimizer.zero_grad()
+        return network.weights
+
+    def _gradients(
+        self, network: Network, batches: Iterable[Batch], like: Iterable[Tensor]
+    ) -> list[Tensor]:
+        """Of the loss summed over all ranks' batches. Adam does not mind the scale."""
+        totals, parameters = [torch.zeros_like(each) for each in like], list(self.final.values())
+        try:
+            for batch in batches:
+                outputs = network.forward(batch)
+                with torch.no_grad():
+                    slope = -self.context.descent(batch, network.checked(outputs, batch))
+                found = torch.autograd.grad(
+                    outputs, parameters, slope.to(outputs), materialize_grads=True
+                )
+                for total, gradient in zip(totals, found):
+                    total += gradient
+        except NumericalError:  # the sum tells the other ranks, so that all give up together
+            totals[0].fill_(torch.nan)
+        totals = [self.context.train.total(total) for total in totals]
+        if not totals[0].sum().isfinite():
+            raise NumericalError("A replica diverged.")
+        return self.norms.without_rounding(totals)

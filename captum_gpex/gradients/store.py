@@ -1,0 +1,77 @@
+"""Training-set features, kept while the memory budget lasts and recomputed beyond it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
+from weakref import WeakMethod
+
+from torch import Tensor
+
+from ..problem.batch import Batch
+from ..problem.budget import Budget
+from ..problem.data import TrainSet
+from .features import Features
+
+Chunk = tuple[Tensor, list[Features]]
+
+
+class Store:
+    """Yields `(indices, compute(batch))` over a training set, as often as asked.
+
+    Args:
+        train: The training set.
+        compute: Makes features from a batch.
+        budget: Pays for what is kept.
+        task: The title of the progress bar.
+        indices: The examples to cover; by default this process's shard.
+    """
+
+    def __init__(
+        self,
+        train: TrainSet,
+        compute: Callable[[Batch], Iterable[Features]],
+        budget: Budget,
+        task: str,
+        indices: Tensor | None = None,
+    ) -> None:
+        self._train, self._compute, self._budget, self._task = train, compute, budget, task
+        self._rest = train.shard if indices is None else indices
+        self._kept: list[Chunk] = []
+        self._full = False
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return chain(self._kept, self._fresh(self._rest))
+
+    def fill(self) -> None:
+        """Computes as much as can be kept."""
+        chunks = self._fresh(self._rest)
+        while not self._full and next(chunks, None):
+            pass
+
+    def _fresh(self, rest: Tensor) -> Iterator[Chunk]:
+        for batch in self._train.batches(rest, self._task):
+            features = [each.compact() for each in self._compute(batch)]
+            chunk = batch.indices, features
+            if len(rest) == len(self._rest) and not self._full:  # no other pass got here first
+                self._full = not self._budget.reserve(sum(each.nbytes for each in features))
+                if not self._full:
+                    self._kept, self._rest = [*self._kept, chunk], rest[len(batch) :]
+            rest = rest[len(batch) :]
+            yield chunk
+
+
+class Weak:
+    """A bound method that does not keep its object alive.
+
+    An object that owns a `Store` of its own method's results would otherwise be a cycle, and its
+    features would stay in memory until Python's next full collection.
+    """
+
+    def __init__(self, method: Callable) -> None:
+        self._method: Any = WeakMethod(method)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method()(*args, **kwargs)
+
+    def __reduce__(self) -> tuple:
+        return Weak, (self._method(),)

@@ -1,0 +1,1 @@
+"""What is explained: the network, its training set and its objective."""

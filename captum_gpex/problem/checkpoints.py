@@ -1,0 +1,162 @@
+"""Reads weights from state dicts and from the files and folders that training loops write."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ..errors import InputError, StorageError
+from .isolation import swapped
+from .network import Weights, unwrap
+
+Checkpoints = str | PathLike | Mapping | Iterable[Any]
+LoadFunction = Callable[[nn.Module, Any], float]
+
+_WEIGHT_FILES = ("*model*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+_WRAPPERS = {"module", "_orig_mod", "default", "modules_to_save"}
+
+
+def list_checkpoints(checkpoints: Checkpoints) -> list[Any]:
+    """One entry per checkpoint. A folder gives its contents, in natural order."""
+    if isinstance(checkpoints, Mapping):
+        return [checkpoints]
+    if isinstance(checkpoints, str | PathLike):
+        folder = Path(checkpoints)
+        if not folder.exists():
+            raise InputError(f"No checkpoints at {str(folder)!r}; expected a file or a folder.")
+        found = [*folder.glob("checkpoint-*/")]  # a Hugging Face Trainer's output folder
+        if not found:
+            single = folder.is_file() or (
+                _weight_files(folder) and any(folder.glob("*config.json"))
+            )
+            found = [folder] if single else [p for p in folder.iterdir() if p.name[0] != "."]
+        checkpoints = sorted(map(str, found), key=_natural)
+    if not (entries := list(checkpoints)):
+        raise InputError("`checkpoints` is empty; expected at least one file or state dict.")
+    return entries
+
+
+def natural_order(checkpoints: Checkpoints) -> list[Any]:
+    """`list_checkpoints`, with a list of names sorted too, as Captum has it."""
+    entries = list_checkpoints(checkpoints)
+    return sorted(entries, key=_natural) if all(isinstance(e, str) for e in entries) else entries
+
+
+def read_checkpoint(
+    model: nn.Module, checkpoint: Any, load: LoadFunction | None = None
+) -> tuple[Weights, float]:
+    """A checkpoint's weights, under the model's own names, and its learning rate.
+
+    Args:
+        model: Comes back unchanged.
+        checkpoint: A state dict, a module, or the path of a file or Hugging Face folder.
+        load: Captum's `checkpoints_load_func`, which loads into a model and returns the rate.
+    """
+    own = {k: v for k, v in unwrap(model).state_dict(keep_vars=True).items() if torch.is_tensor(v)}
+    if load is not None and load is not load_checkpoint:
+        with ExitStack() as stack:
+            stack.enter_context(swapped([(t, t.detach().clone()) for t in own.values()]))
+            tables: list[Any] = [t for m in model.modules() for t in (m._parameters, m._buffers)]
+            for table in tables:
+                if isinstance(table, dict):  # `assign=True` puts other tensors in their places
+                    stack.callback(table.update, dict(table))
+            rate = load(model, checkpoint)
+            weights = {k: v for k, v in unwrap(model).state_dict().items() if k in own}
+        if not isinstance(rate, int | float | Tensor):
+            raise InputError(f"checkpoints_load_func returned {rate!r}; expected a learning rate.")
+        return weights, float(rate)
+    content = _content(checkpoint)
+    return _matched(_flat(content), own, checkpoint), float(content.get("learning_rate", 1.0))
+
+
+def load_checkpoint(model: nn.Module, path: Any) -> float:
+    """The default `checkpoints_load_func`: returns the file's "learning_rate", or 1."""
+    weights, rate = read_checkpoint(model, path)
+    unwrap(model).load_state_dict(weights, strict=False)
+    return rate
+
+
+def _natural(name: str) -> list[Any]:
+    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+
+
+def _content(checkpoint: Any) -> Mapping[str, Any]:
+    if isinstance(checkpoint, nn.Module):
+        return checkpoint.state_dict()
+    if isinstance(checkpoint, Mapping):
+        return checkpoint
+    path = Path(checkpoint)
+    if path.is_dir():
+        return {key: value for file in _weight_files(path) for key, value in _content(file).items()}
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except (
+        OSError,
+        EOFError,
+        RuntimeError,
+        LookupError,
+        TypeError,
+        pickle.PickleError,
+        SafetensorError,
+    ) as error:
+        raise StorageError(
+            f"Cannot read the checkpoint {str(path)!r} ({type(error).__name__}); expected a whole "
+            "file of tensors and plain values, since no code in it is run. Pass its state dict."
+        ) from error
+
+
+def _flat(content: Mapping[Any, Any], prefix: str = "") -> dict[str, Tensor]:
+    flat: dict[str, Tensor] = {}
+    for key, value in content.items():
+        if isinstance(value, Mapping):
+            flat |= _flat(value, f"{prefix}{key}.")
+        elif isinstance(value, Tensor):
+            flat[_plain(f"{prefix}{key}")] = value.detach()
+    return flat
+
+
+def _plain(name: str) -> str:
+    return "".join(f".{part}" for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _matched(found: dict[str, Tensor], own: dict[str, Tensor], source: Any) -> Weights:
+    """Finds the model's tensors under one prefix, such as Lightning's "state_dict.model"."""
+    label = repr(str(source)) if isinstance(source, str | PathLike) else "given"
+    needed = {id(t): name for name, t in own.items() if t.requires_grad}
+    needed = needed or {id(t): name for name, t in own.items() if isinstance(t, nn.Parameter)}
+    first = tuple(_plain(name) for name, t in own.items() if id(t) == next(iter(needed)))
+    prefixes = {key.removesuffix(name) for key in found for name in first if key.endswith(name)}
+    matches, missing = [], list(needed.values())
+    for prefix in [""] if "" in prefixes else sorted(prefixes):
+        match = {name: found[key] for name in own if (key := prefix + _plain(name)) in found}
+        match = {name: value for name, value in match.items() if value.shape == own[name].shape}
+        covered = {id(own[name]) for name in match}
+        missing = [name for key, name in needed.items() if key not in covered]
+        matches += [] if missing else [match]
+    if len(matches) > 1:
+        raise InputError(
+            f"The checkpoint {label} holds several copies of the model, under {sorted(prefixes)}; "
+            "expected one. Pass the state dict that you mean."
+        )
+    if not matches:
+        raise InputError(
+            f"The checkpoint {label} lacks {missing[:3]}, or has them in other shapes; expected "
+            "every trainable parameter of this model. Pass checkpoints of the same architecture."
+        )
+    return matches[0]

@@ -1,0 +1,120 @@
+"""Evaluates a user's loss on each example alone, in float64."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..errors import InputError
+
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+
+_BY_CLASS = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
+_BY_ELEMENT = {
+    F.binary_cross_entropy: nn.BCELoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+    F.huber_loss: nn.HuberLoss,
+    F.l1_loss: nn.L1Loss,
+    F.mse_loss: nn.MSELoss,
+    F.smooth_l1_loss: nn.SmoothL1Loss,
+}
+_KNOWN: dict[Any, Any] = {**_BY_CLASS, **_BY_ELEMENT}
+
+
+class PerExample:
+    """`loss_fn` as it would be on a batch of one, for every example of a batch.
+
+    Any reduction is accepted. A mean divides by the number of the example's own terms, never by
+    its class weight, which would cancel.
+    """
+
+    def __init__(self, loss_fn: LossFunction) -> None:
+        scripted = isinstance(loss_fn, torch.jit.ScriptModule | torch.jit.ScriptFunction)
+        if scripted or isinstance(loss_fn, type) or not callable(loss_fn):
+            raise InputError(
+                f"loss_fn is {loss_fn!r}; expected a function of outputs and labels, not a class "
+                "and not scripted. Pass `nn.CrossEntropyLoss()`, say."
+            )
+        self.loss_fn = loss_fn
+        self.known = type(loss_fn) in _KNOWN.values() or any(loss_fn is f for f in _KNOWN)
+        self.vectorises = True
+
+    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self.known:
+            return self._grouped(outputs, labels)
+        if self.vectorises:
+            try:
+                return torch.vmap(self._single)(outputs, labels)
+            except (RuntimeError, NotImplementedError):  # it branches on its data, say
+                self.vectorises = False
+        return torch.stack([self._single(*pair) for pair in zip(outputs, labels)])
+
+    def _single(self, output: Tensor, label: Tensor) -> Tensor:
+        return self._grouped(output[None], label[None], check=not self.vectorises)[0]
+
+    def _grouped(self, outputs: Tensor, labels: Tensor, check: bool = True) -> Tensor:
+        with _Regrouped(len(outputs), outputs, check):
+            values = self.loss_fn(outputs, labels)
+        if not isinstance(values, Tensor):
+            raise InputError(f"loss_fn returned {values!r}; expected a tensor. Drop any `.item()`.")
+        return values.reshape(len(outputs), -1).sum(1)
+
+
+class _Regrouped(TorchFunctionMode):
+    """Widens every float that the loss touches, and reduces torch's own losses by example."""
+
+    def __init__(self, examples: int, like: Tensor, check: bool) -> None:
+        super().__init__()
+        self.examples, self.device, self.check = examples, like.device, check
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = [self._widen(value) for value in args]
+        kwargs = {key: self._widen(value) for key, value in (kwargs or {}).items()}
+        if func not in _KNOWN:
+            return func(*args, **kwargs)
+        outputs, labels, *rest = args
+        labels = _aligned(outputs, labels, by_class=func in _BY_CLASS)
+        counted = None if labels.is_floating_point() else labels != kwargs["ignore_index"]
+        if counted is not None and self.check:
+            _check_classes(labels[counted], outputs.shape[min(1, outputs.ndim - 1)])
+        terms = func(outputs, labels, *rest, **{**kwargs, "reduction": "none"})
+        if kwargs["reduction"] == "none":
+            return terms
+        terms = terms.reshape(self.examples, -1)
+        count = terms.shape[1] if counted is None else counted.reshape_as(terms).sum(1).clamp(min=1)
+        values = terms.sum(1) / (count if kwargs["reduction"] == "mean" else 1)
+        return values.squeeze(0)
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_floating_point():
+            return value.to(self.device, torch.float64)
+        return value
+
+
+def _aligned(outputs: Tensor, labels: Tensor, by_class: bool) -> Tensor:
+    """Labels in the shape and type that torch's loss wants, where that takes no guess."""
+    soft = labels.shape == outputs.shape and outputs.ndim > 1
+    if by_class and not soft:
+        shape, dtype = outputs.shape[:1] + outputs.shape[2:] if outputs.ndim > 1 else (), torch.long
+        fits = not labels.is_floating_point() or bool((labels == labels.round()).all())
+    else:
+        shape, dtype, fits = outputs.shape, outputs.dtype, True
+    if not fits or [n for n in labels.shape if n != 1] != [n for n in shape if n != 1]:
+        raise InputError(
+            f"Labels of shape {tuple(labels.shape)} and type {labels.dtype} do not fit outputs of "
+            f"shape {tuple(outputs.shape)}, or would broadcast against them; expected "
+            f"{'class indices' if dtype == torch.long else 'values'} of shape {tuple(shape)}. "
+            "Reshape the labels, or pass a `loss_fn` that does."
+        )
+    return labels.reshape(shape).to(dtype)
+
+
+def _check_classes(labels: Tensor, classes: int) -> None:
+    if (wrong := (labels < 0) | (labels >= classes)).any():
+        raise InputError(
+            f"The label {int(labels[wrong][0])} is out of range; expected 0 to {classes - 1}. "
+            "Number the classes from 0, or pass a `loss_fn` with that `ignore_index`."
+        )

@@ -1,0 +1,103 @@
+"""The file format: nested JSON values and tensors in one safetensors file, with a checksum."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..errors import StorageError
+
+FORMAT = 1
+_KEY = "captum_gpex"
+
+
+def class_name(instance: object) -> str:
+    """The name of one of this package's classes; anyone else's is marked as custom."""
+    kind = type(instance)
+    return kind.__name__ if kind.__module__.startswith(f"{_KEY}.") else f"custom {kind.__name__}"
+
+
+def write(path: str | os.PathLike, content: Mapping[str, Any]) -> None:
+    """Writes nested mappings and lists of JSON values and tensors."""
+    text, tensors = _encode(content)
+    metadata = {_KEY: str(FORMAT), "content": text, "sha256": _digest(text, tensors)}
+    with atomic(Path(path)) as temporary:
+        save_file(tensors, temporary, metadata)
+
+
+def read(path: str | os.PathLike) -> dict[str, Any]:
+    """What `write` was given, with the tensors on the CPU. No code in the file is run."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, RuntimeError) as error:
+        raise _damaged(path, "is cut short, or is no safetensors file") from error
+    if not metadata.get(_KEY, "").isdecimal():
+        raise _damaged(path, "was not written by this package")
+    if int(metadata[_KEY]) > FORMAT:
+        raise StorageError(
+            f"{str(path)!r} has the newer format {metadata[_KEY]}; this version reads formats up "
+            f"to {FORMAT}. Upgrade captum_gpex."
+        )
+    if metadata.get("sha256") != _digest(metadata.get("content", ""), tensors):
+        raise _damaged(path, "is damaged: it does not match its checksum")
+    return json.loads(
+        metadata["content"], object_hook=lambda item: tensors.get(item.get("$tensor"), item)
+    )
+
+
+def digest(content: Mapping[str, Any]) -> str:
+    """The checksum that a file with this content would have."""
+    return _digest(*_encode(content))
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A path to write to. It replaces `path` in one step, and only if the block completes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield temporary
+        with open(temporary, "r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _encode(content: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+
+    def store(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value.item()  # a NumPy scalar
+        name = str(len(tensors))
+        tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return {"$tensor": name}
+
+    return json.dumps(content, default=store), tensors
+
+
+def _digest(text: str, tensors: Mapping[str, Tensor]) -> str:
+    total = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        total.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
+        total.update(tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else b"")
+    return total.hexdigest()
+
+
+def _damaged(path: str | os.PathLike, cause: str) -> StorageError:
+    return StorageError(
+        f"{str(path)!r} {cause}; expected a whole file from `save`. Restore a copy, or fit and "
+        "save again."
+    )
