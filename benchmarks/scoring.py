@@ -4,14 +4,15 @@ import time
 from functools import cache
 
 import torch
+from torch.utils.data import Subset
 
 from benchmarks.entrants import ENTRANTS, LIGHTER
 from benchmarks.peers import Peer
 from benchmarks.training import recipe, train
-from captum_gpex.metrics._fingerprint import fingerprint
 from captum_gpex.metrics._measure import Measure
 from captum_gpex.metrics._scores import measured_scores
 from captum_gpex.problem.data import TrainSet
+from captum_gpex.storage.digest import digest
 
 
 class Bench:
@@ -20,7 +21,10 @@ class Bench:
     def __init__(self, name, task, options):
         self.name, self.task, self.options = name, task, options
         self.train_set, self.test_set = task.load(options.data)
-        self.folder = options.cache / f"{name}-{fingerprint((task, self.train_set.tensors))[:8]}"
+        # A short run stands for the task, so that scores are not kept past a change to it.
+        brief = recipe(task)(Subset(self.train_set, range(8)), 0)
+        identity = [task.epochs, task.batch_size, self.train_set.tensors, brief.state_dict()]
+        self.folder = options.cache / f"{name}-{digest(identity)[:8]}"
         self.folder.mkdir(parents=True, exist_ok=True)
         self.trained = cache(lambda seed: train(task, self.train_set, seed))
         self.fresh = set()

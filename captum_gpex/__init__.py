@@ -1,6 +1,12 @@
 """Which training examples made this PyTorch model predict that?"""
 
-from . import errors, kernels, metrics, visualization
+# These two bring SciPy, joblib and Matplotlib's pyplot, which only their users should wait for.
+__lazy_modules__ = ["captum_gpex.metrics", "captum_gpex.visualization"]
+
+import captum_gpex.metrics as metrics
+import captum_gpex.visualization as visualization
+
+from . import errors, kernels
 from .ensemble.recommended import recommended
 from .explainers.base import Explainer
 from .explainers.loading import load

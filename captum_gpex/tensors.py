@@ -1,8 +1,5 @@
 """Small tensor operations that every layer of the package shares."""
 
-import hashlib
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -76,15 +73,6 @@ def require_finite(values: Tensor, indices: Tensor, what: str) -> Tensor:
     return values
 
 
-def checksum(tensors: Iterable[Tensor]) -> str:
-    """A digest of shapes and bits. Only row and column sums leave the tensors' device."""
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(str((tuple(tensor.shape), tensor.dtype)).encode())
-        if tensor.numel():
-            bits = rows(torch.atleast_1d(tensor.detach())).contiguous()
-            word = {1: torch.int8, 2: torch.int16}.get(bits.element_size(), torch.int32)
-            bits = bits.flatten().view(word).view(len(bits), -1)
-            for axis in (0, 1):
-                digest.update(bits.sum(axis, dtype=torch.int32).cpu().numpy().tobytes())
-    return digest.hexdigest()
+def seeded(seed: int, stream: int = 0) -> torch.Generator:
+    """A CPU generator of its own, which leaves the global one alone."""
+    return torch.Generator().manual_seed((int(seed) + 1_000_003 * stream) % 2**64)

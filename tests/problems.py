@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, TensorDataset
 
 import captum_gpex as cg
 
@@ -20,7 +20,7 @@ class Problem:
     loss: object
 
 
-def trained(task="classes", n=24, seed=0, epochs=6):
+def trained(task="classes", n=24, seed=0, epochs=6, rows=None):
     """A 4-5-c network trained under a tracker, with a checkpoint from each third of training."""
     torch.manual_seed(seed)
     x = torch.randn(n + 5, 4)
@@ -32,7 +32,10 @@ def trained(task="classes", n=24, seed=0, epochs=6):
     model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, width))
     train = TensorDataset(x[:n], y[:n])
     optimizer = torch.optim.SGD(model.parameters(), 0.3, 0.5)
-    tracker, checkpoints = cg.Tracker(model, optimizer, DataLoader(train, 8, shuffle=True)), []
+    loader = DataLoader(
+        train, 8, sampler=SubsetRandomSampler(rows) if rows else RandomSampler(train)
+    )
+    tracker, checkpoints = cg.Tracker(model, optimizer, loader), []
     for epoch in range(epochs):
         for inputs, labels in tracker:
             optimizer.zero_grad()
@@ -50,7 +53,7 @@ class InputKernel(cg.kernels.Kernel):
         return v[:, :, None] * batch.inputs[0].tanh()[:, None, :]
 
 
-def explainers(p, **options):
+def explainers(p, last="2", **options):
     """A maker of each kind of explainer, by name."""
     args, influence = (p.model, p.train), cg.kernels.Influence
 
@@ -76,8 +79,18 @@ def explainers(p, **options):
         "recommended tracker": lambda: cg.recommended(*args, p.tracker, **options),
         "gpex": lambda: cg.GPEX(*args, training=cg.Training(steps=5), **options),
         "tracin": lambda: tracin(cg.TracInCP),
-        "tracin fast": lambda: tracin(cg.TracInCPFast, "2"),
+        "tracin fast": lambda: tracin(cg.TracInCPFast, last),
     }
+
+
+def every_call(explainer, x, y):
+    found = (
+        explainer.influence((x, y)),
+        explainer.influence((x, y), k=3)[1],
+        explainer.attribute(x, 1),
+    )
+    fitted = (explainer.predict(x),) if hasattr(explainer, "predict") else ()
+    return [*found, *fitted, explainer.self_influence(), explainer.neighbors(x)[1]]
 
 
 NAMES = list(explainers(Problem(*[None] * 6)))

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, build
+from architectures import ARCHITECTURES, Net, build
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from oracle import assert_close, singles, tangent_influence
+from torch import nn
 from torch.utils.data import TensorDataset
 
 import captum_gpex as cg
@@ -53,3 +56,28 @@ def test_curvature_leaves_no_parameter_out(name, curvature):
         model, TensorDataset(*train), kernel=cg.kernels.Influence(curvature)
     )
     assert_close(explainer.self_influence(), explainer.influence(train).diagonal(), 1e-3)
+
+
+BLOCKS = [
+    lambda: nn.Linear(4, 4),
+    lambda: nn.Conv1d(4, 4, 3, padding=2, dilation=2, groups=2),
+    lambda: nn.Conv1d(4, 4, 3, padding="same", bias=False),
+    lambda: nn.BatchNorm1d(4),
+    lambda: nn.LayerNorm(4),
+    lambda: nn.LeakyReLU(0.3, inplace=True),
+    lambda: nn.TransformerEncoderLayer(4, 2, 4, batch_first=True),
+    lambda: Net(lambda m, x: m.a(x.transpose(0, 1))[0].transpose(0, 1), a=nn.GRU(4, 4)),
+    lambda: Net(lambda m, x: x + m.a(m.a(x).tanh().flatten(0, 1)).view_as(x), a=nn.Linear(4, 4)),
+    lambda: Net(lambda m, x: x * m.w.sigmoid(), w=nn.Parameter(torch.randn(4, 1))),
+]
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.sampled_from(BLOCKS), max_size=4), st.integers(1, 9), st.permutations(range(8)))
+def test_random_architectures(blocks, batch_size, order):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(block() for block in blocks), nn.Flatten(), nn.Linear(16, 3)).double()
+    x, y = torch.randn(8, 4, 4).double(), torch.arange(8) % 3
+    explainer = cg.TargetDerivative(model, TensorDataset(x[order], y[order]), batch_size=batch_size)
+    expected = tangent_influence(model, singles(x.clone()), y, singles(x[:4].clone()), y[:4])
+    assert_close(explainer.influence((x[:4], y[:4])), expected[:, order], 1e-9)

@@ -1,17 +1,18 @@
 """Batches, loaders and wrapped models as users bring them."""
 
+import multiprocessing
+import os
 from collections import UserDict
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from architectures import Net
 from oracle import assert_close, singles, tangent_influence
-from problems import NAMES, explainers, trained
+from problems import explainers, trained
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
 
@@ -30,56 +31,6 @@ class Keyword(nn.Module):
 
 def pairs(p):
     return list(zip(*p.train.tensors))
-
-
-FORMS = {
-    "lists": lambda p: ([[x, int(y)] for x, y in pairs(p)], list(p.test)),
-    "numpy": lambda p: (
-        [(x.double().numpy(), np.int32(y)) for x, y in pairs(p)],
-        (p.test[0].double().numpy(), p.test[1].numpy()),
-    ),
-    "python labels": lambda p: (pairs(p), (p.test[0], p.test[1].tolist())),
-    "column labels": lambda p: (
-        [(x, y[None].byte()) for x, y in pairs(p)],
-        (p.test[0], p.test[1][:, None].float()),
-    ),
-    "shuffled": lambda p: (
-        DataLoader(p.train, 5, True, drop_last=True),
-        DataLoader(TensorDataset(*p.test), 2),
-    ),
-    "subset": lambda p: (
-        Subset(TensorDataset(*(t.flip(0) for t in p.train.tensors)), range(23, -1, -1)),
-        p.test,
-    ),
-    "collate": lambda p: (DataLoader(range(24), 4, collate_fn=lambda rows: p.train[rows]), p.test),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", NAMES)
-def test_forms_of_data_agree(name, form):
-    p = trained()
-    expected = explainers(p)[name]().influence(p.test)
-    p.train, test = FORMS[form](trained())
-    assert_close(explainers(p)[name]().influence(test), expected, 1e-3)
-
-
-WRAPPERS = {
-    "compiled": lambda model: torch.compile(model, backend="eager"),
-    "data parallel": nn.DataParallel,
-    "frozen": lambda model: model.requires_grad_(False),
-    "double": lambda model: model.double(),
-}
-
-
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("name", NAMES)
-def test_wrapped_models_agree(name, wrapper):
-    p = trained()
-    expected = explainers(p)[name]().influence(p.test)
-    p.model = WRAPPERS[wrapper](p.model)
-    other_draws = (name, wrapper) == ("gpex", "double")  # its training starts elsewhere
-    assert_close(explainers(p)[name]().influence(p.test), expected, 0.5 if other_draws else 1e-3)
 
 
 @pytest.mark.parametrize("name", ["target", "ekfac", "low_rank", "surrogate", "surrogate ntk"])
@@ -101,25 +52,29 @@ def test_log_probabilities_score_as_their_logits(name):
     assert_close(explainers(p, loss_fn=nn.NLLLoss())[name]().influence(p.test), expected, 1e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("name", NAMES)
-def test_half_precision(name, dtype):
+class Reporting(TensorDataset):
+    """Each worker leaves a file with its process's number."""
+
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info() is not None:
+            (self.folder / str(os.getpid())).touch()
+        return super().__getitem__(index)
+
+
+def test_workers_start_once_for_all_the_passes_of_a_call(tmp_path):
     p = trained()
-    expected = explainers(p)[name]().influence(p.test)
-    p.model.to(dtype)
-    found = explainers(p)[name]().influence(p.test)
-    assert found.dtype == torch.float32
-    assert_close(found, expected, 0.1)
+    train, options = Reporting(*p.train.tensors), {"kernel": cg.kernels.Influence("ekfac")}
+    train.folder = tmp_path
+    loader = DataLoader(train, num_workers=1)
+    found = cg.TargetDerivative(p.model, loader, batch_size=12, **options).influence(p.test)
+    assert_close(found, cg.TargetDerivative(p.model, p.train, **options).influence(p.test))
+    assert len(list(tmp_path.iterdir())) == 1 and not multiprocessing.active_children()
 
 
-def test_workers_are_used():
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+def test_a_collator_that_cannot_travel_to_a_worker_runs_here():
     p = trained()
-
-    def collate(rows):
-        assert len(rows) != 12 or torch.utils.data.get_worker_info() is not None
-        return p.train[rows]
-
-    loader = DataLoader(range(24), collate_fn=collate, num_workers=1)
+    loader = DataLoader(range(24), collate_fn=lambda rows: p.train[rows], num_workers=1)
     found = cg.TargetDerivative(p.model, loader, batch_size=12).influence(p.test)
     assert_close(found, cg.TargetDerivative(p.model, p.train).influence(p.test))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from architectures import ARCHITECTURES, build
 from oracle import assert_close
-from problems import NAMES, explainers, trained
+from problems import NAMES, every_call, explainers, trained
 from second_device import SecondDevice
 from torch.utils.data import TensorDataset
 
@@ -12,16 +12,6 @@ import captum_gpex as cg
 
 MOVABLE = sorted(set(ARCHITECTURES) - {"positions", "packed gru"})  # these make CPU tensors
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-def every_call(explainer, x, y):
-    found = (
-        explainer.influence((x, y)),
-        explainer.influence((x, y), k=3)[1],
-        explainer.attribute(x, 1),
-    )
-    fitted = (explainer.predict(x),) if hasattr(explainer, "predict") else ()
-    return [*found, *fitted, explainer.self_influence(), explainer.neighbors(x)[1]]
 
 
 def test_the_second_device_catches_a_stray_tensor():

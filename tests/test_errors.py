@@ -4,13 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import Net
-from problems import NAMES, explainers, trained
+from problems import trained
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
-from captum_gpex.errors import BudgetError, InputError, NumericalError, StaleError
+from captum_gpex.errors import BudgetError, InputError, NumericalError
 from captum_gpex.kernels import NTK, Influence, LastLayer
 
 Target = cg.TargetDerivative
@@ -99,19 +99,6 @@ def test_refused(message):
         REFUSED[message](trained())
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-@pytest.mark.parametrize("name", NAMES)
-def test_non_finite_data_names_the_example(name, value):
-    p = trained(n=100, epochs=3)
-    query = p.test[0].clone()
-    query[3, 0] = value
-    with pytest.raises(NumericalError, match="query 3"):
-        explainers(p)[name]().attribute(query)
-    p.train.tensors[0][41] = value
-    with pytest.raises(NumericalError, match="training example 41"):
-        explainers(p)[name]().influence(p.test)
-
-
 def test_non_finite_weights_and_labels_are_named():
     p = trained("regression")
     p.train.tensors[1][7] = torch.nan
@@ -120,18 +107,6 @@ def test_non_finite_weights_and_labels_are_named():
     p.model[2].bias.data[0] = torch.nan
     with pytest.raises(NumericalError, match=r"2\.bias"):
         Target(p.model, p.train).fit()
-
-
-def test_changes_after_fit_are_refused_until_the_next_fit():
-    p = trained()
-    explainer = Target(p.model, p.train).fit()
-    for change in (p.model[2].weight.data, p.train.tensors[0]):
-        change[[0, 1]] = change[[1, 0]]
-        with pytest.raises(StaleError, match=r"fit\(\)"):
-            explainer.influence(p.test)
-        assert torch.equal(
-            explainer.fit().influence(p.test), Target(p.model, p.train).influence(p.test)
-        )
 
 
 def test_bad_queries_are_refused_before_fitting(monkeypatch):

@@ -1,14 +1,11 @@
 """`Recipe` against a plain loop, and retraining that is cached, resumed and sent to workers."""
 
-import importlib
 import logging
 import os
 import random
 import signal
 import subprocess
 import sys
-import threading
-import types
 from dataclasses import replace
 from functools import partial
 
@@ -23,7 +20,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 import captum_gpex as cg
 from captum_gpex import metrics
 from captum_gpex.errors import InputError
-from captum_gpex.metrics._fingerprint import fingerprint
+from captum_gpex.storage.digest import digest
 
 N = 40
 GENERATOR = torch.Generator().manual_seed(0)
@@ -169,9 +166,9 @@ def test_a_run_that_diverges_leaves_its_group_alone(model_fn):
 
 def test_recipe_fine_tunes_a_copy():
     pretrained = mlp()
-    before = fingerprint(pretrained.state_dict())
+    before = digest(pretrained.state_dict())
     first, *_ = replace(RECIPE, model_fn=lambda: pretrained).train_many(DATA, SUBSETS, 0)
-    assert fingerprint(pretrained.state_dict()) == before != fingerprint(first.state_dict())
+    assert digest(pretrained.state_dict()) == before != digest(first.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -227,7 +224,7 @@ def test_no_run_is_made_twice_and_their_number_is_announced(capsys):
 @pytest.mark.parametrize("train_fn", [one_step, RECIPE])
 def test_global_generators_are_left_as_found(train_fn, tmp_path):
     def states():
-        return fingerprint((torch.get_rng_state(), np.random.get_state(), random.getstate()))
+        return digest((torch.get_rng_state(), np.random.get_state(), random.getstate()))
 
     before = states()
     with torch.inference_mode():
@@ -282,7 +279,7 @@ def test_a_killed_process_loses_no_finished_run(tmp_path):
 
 def test_damaged_files_are_made_again(tmp_path):
     expected = evaluate(one_step, cache_dir=tmp_path)
-    cut, flipped, *_ = tmp_path.rglob("*.safetensors")
+    cut, flipped, *_ = tmp_path.rglob("0-*.safetensors")
     cut.write_bytes(cut.read_bytes()[:-9])
     flipped.write_bytes(flipped.read_bytes()[:-4] + b"oops")
     report = evaluate(one_step, cache_dir=tmp_path)
@@ -305,7 +302,7 @@ def test_results_are_reused_only_for_the_same_data_queries_and_training(tmp_path
     assert cached(replace(RECIPE, group_size=2)).runs == 0
 
 
-def test_a_factory_s_scores_are_cached_with_its_code(tmp_path):
+def test_a_factory_s_scores_are_cached_until_it_changes(tmp_path):
     def run(sign):
         factory = {"f": lambda model: sign * SCORES}
         return evaluate(one_step, explainers=factory, cache_dir=tmp_path)
@@ -315,91 +312,46 @@ def test_a_factory_s_scores_are_cached_with_its_code(tmp_path):
     torch.testing.assert_close(run(-1).changes["f"], first.changes["f"].flip(0))
 
 
-NOTEBOOK = """
-import dataclasses, enum, functools, os, numpy, torch
-RATE = 0.1
-TABLE = {"decay": [numpy.array([1.0]), torch.tensor([2.0])]}
-class Mode(enum.Enum):
-    FAST = "fast"
-@dataclasses.dataclass
-class Settings:
-    epochs: int = 3
-class Base(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.width = 16
-class Net(Base):
-    @property
-    def gain(self):
-        return 1.25
-    def forward(self, x):
-        return x.relu()
-@functools.lru_cache
-def cached():
-    return 11
-@torch.no_grad()
-def helper(steps=5, *, floor=6):
-    return [RATE * i for i in range(steps)] and helper
-def make(momentum):
+def test_a_change_that_only_training_shows_is_seen(tmp_path):
     def train(dataset, seed):
-        return Net(), helper(), TABLE, momentum, SETTINGS, cached(), Mode.FAST, os.getenv("HOME")
-    return train
-SETTINGS = Settings(epochs=4)
-train = make(0.9)
-UNUSED = 77
-"""
+        return one_step(dataset, seed, float((tmp_path / "rate").read_text()))
+
+    for rate, runs in (("1", 14), ("1.01", 14), ("1", 0), ("1.01", 0)):
+        (tmp_path / "rate").write_text(rate)
+        report = evaluate(train, cache_dir=tmp_path / "runs")
+        assert report.runs == runs
+        assert_same(report, evaluate(train))
 
 
-def notebook_fingerprint(source):
-    module = types.ModuleType("__main__")
-    exec(source, vars(module))
-    return fingerprint(module.train)
+def test_training_that_does_not_repeat_itself_is_judged_by_its_own_noise(tmp_path):
+    noise = torch.Generator().manual_seed(1)
+
+    def train(rate, dataset, seed):
+        model = one_step(dataset, seed, rate)
+        model[1].weight.data += 1e-3 * torch.randn(3, 72, generator=noise)
+        return model
+
+    options = {"subsets": 3, "seeds": (0,), "cache_dir": tmp_path, "show_progress": False}
+    runs = [
+        metrics.linear_datamodeling_score(
+            {"s": SCORES.repeat(5, 1)}, partial(train, rate), DATA, DATA[:10], **options
+        ).runs
+        for rate in (1, 1, 1.2, 1)
+    ]
+    assert runs == [3, 0, 3, 0]
 
 
-@pytest.mark.parametrize(
-    "old",
-    ["0.1", "1.0", "2.0", '"fast', "16", "1.25", "relu", "11", "=5", "=6", "=4", "0.9", "HOME"],
-)
-def test_any_change_within_a_function_s_reach_changes_its_fingerprint(old):
-    assert notebook_fingerprint(NOTEBOOK.replace(old, old + "1")) != notebook_fingerprint(NOTEBOOK)
-
-
-def test_changes_beyond_its_reach_do_not():
-    moved = "\n\n# a comment\n" + NOTEBOOK.replace("77", "78")
-    assert notebook_fingerprint(moved) == notebook_fingerprint(NOTEBOOK)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "import own_helpers\ndef train(): return own_helpers.step()",
-        "from own_helpers import step as train",
-        "import own_helpers\ndef train(kind): return getattr(own_helpers, kind.upper())",
-        "def train():\n from own_helpers import step\n return step()",
-    ],
-)
-def test_an_edited_module_changes_the_fingerprint(source, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    found = []
-    for rate in (1, 1, 2):
-        (tmp_path / "own_helpers.py").write_text(f"RATE = {rate}\ndef step(): return RATE")
-        importlib.invalidate_caches()
-        found.append(notebook_fingerprint(source))
-        del sys.modules["own_helpers"]
-    assert found[0] == found[1] != found[2]
-
-
-def test_a_function_that_cannot_be_read_needs_a_cache_key(tmp_path):
-    state = threading.local()
-
-    def train(dataset, seed):
-        return one_step(dataset, seed, getattr(state, "rate", 1.0))
-
-    with pytest.raises(InputError, match="cache_key"):
-        evaluate(train, cache_dir=tmp_path)
-    runs = [evaluate(train, cache_dir=tmp_path, cache_key=key).runs for key in "aab"]
+def test_a_cache_key_stands_for_the_training(tmp_path):
+    runs = [evaluate(one_step, cache_dir=tmp_path, cache_key=key).runs for key in "aab"]
     assert runs == [14, 0, 14]
+    assert evaluate(lambda *_: 1 / 0, cache_dir=tmp_path, cache_key="a").runs == 0
+
+
+def test_examples_that_the_sampler_leaves_out_are_never_trained_on():
+    used = list(range(5, 35))
+    loader = torch.utils.data.DataLoader(DATA, 4, sampler=used)
+    expected = evaluate(one_step, TensorDataset(*DATA[used]), explainers={"s": SCORES[:, used]})
+    assert_same(evaluate(one_step, loader), expected)
 
 
 def test_a_backend_that_cannot_stream_results(tmp_path):
@@ -417,7 +369,7 @@ def test_a_local_dask_cluster_gives_the_same_results(tmp_path):
     recipe, here = replace(RECIPE, model_fn=model_fn), os.getpid()
 
     def elsewhere(dataset, seed):
-        assert os.getpid() != here
+        assert os.getpid() != here or len(dataset) == N  # the cache checks itself here
         return recipe(dataset, seed)
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}

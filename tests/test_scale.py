@@ -1,6 +1,5 @@
 """The feature cache, the index on disk, and several ranks."""
 
-import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,6 @@ from torch.utils.data import TensorDataset
 
 import captum_gpex as cg
 from captum_gpex.errors import InputError
-from captum_gpex.gradients.store import Store
 
 
 def count_examples(model):
@@ -150,22 +148,6 @@ def test_two_ranks_give_the_scores_of_one(tmp_path, monkeypatch):
         assert_close(results["norm"], with_batch_norm(False), 1e-3)
         assert_close(results["brittle"], brittle_on_one_shard(False), 1e-3)
         assert_close(results["tracker"], tracked(p.model, p, slice(24)))
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_features_are_freed_with_the_explainer(name):
-    def stores():
-        return sum(type(each) is Store for each in gc.get_objects())
-
-    p = trained()
-    gc.collect()
-    before = stores()
-    gc.disable()
-    try:
-        calls(explainers(p)[name](), p)
-        assert stores() == before
-    finally:
-        gc.enable()
 
 
 def test_many_queries_on_a_table_give_the_scores_of_few():

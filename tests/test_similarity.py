@@ -43,7 +43,7 @@ def test_the_papers_mapping_gives_equation_s30():
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
     backbone = nn.Sequential(nn.Conv2d(1, 5, 2, 2), nn.ReLU())
     gpex = cg.GPEX(model, TensorDataset(x), mapping=backbone, dim=6, training=QUICK).fit()
-    module = gpex._term.map.module
+    module = gpex._learned.map.module
     z = module.branches[:-1](module.trunk(x[:2])).double()[:, 6:]  # the volumes of head 1
     slopes = torch.where(z.sum((2, 3)) > 0, 1, 0.1)
     z = z * (slopes / (slopes * z.sum((2, 3))).norm(dim=1, keepdim=True))[..., None, None]

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from captum_gpex.gradients.jacobian import Jacobian
+from captum_gpex.gradients.smoothing import LEAN, REACH, STEEPNESS
 from captum_gpex.problem.batch import read_batch
 from captum_gpex.problem.isolation import isolated
 from captum_gpex.problem.network import Network
@@ -17,9 +18,8 @@ from captum_gpex.problem.network import Network
 def smoothed(model, *inputs, v):
     """The outputs, and each example's gradient of `v · outputs`, flat."""
     network = Network(model)
-    network.smooth = True
-    jacobian = Jacobian(network, network.parameter_names())
-    with isolated(model), jacobian.trace(read_batch((*inputs, v))) as trace:
+    jacobian = Jacobian(network, network.parameter_names(), smooth=True)
+    with isolated(network.device), jacobian.trace(read_batch((*inputs, v))) as trace:
         features = trace.features(v)
     shapes = {name: parameter.shape for name, parameter in jacobian.parameters.items()}
     found = (name for name in shapes if name in features.factors)
@@ -32,13 +32,13 @@ def size(z, axis):
 
 
 def relu(z, axis, leak=0.0):
-    slope = leak + (1 - leak) * (2.4 * z.detach() / size(z, axis) + 1).sigmoid()
+    slope = leak + (1 - leak) * (STEEPNESS * z.detach() / size(z, axis) + LEAN).sigmoid()
     return F.leaky_relu(z, leak).detach() + (z - z.detach()) * slope
 
 
 def maximum(z):
     top = z.detach().amax(2, keepdim=True)
-    slope = ((z.detach() - top) / (0.6 * size(top, 1))).exp()
+    slope = ((z.detach() - top) / (REACH * size(top, 1))).exp()
     return top[..., 0] + ((z - z.detach()) * slope).sum(2)
 
 

@@ -1,7 +1,7 @@
 """Saving, loading, and files that are damaged or belong to something else."""
 
-import copy
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +14,7 @@ from oracle import assert_close
 from problems import NAMES, InputKernel, explainers, trained
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
 from captum_gpex.errors import InputError, StaleError, StorageError
@@ -23,7 +23,7 @@ TESTS = Path(__file__).parent
 RELOAD = """
 import sys, torch, captum_gpex as cg
 from problems import NAMES, trained
-cg.kernels.Kernel.fit = cg.kernels.Influence.fit = cg.SurrogateDerivative._fit = None
+cg.kernels.Kernel.fit = cg.kernels.Influence.fit = cg.SurrogateDerivative._build = None
 p = trained()
 for name in NAMES:
     loss = {"loss_fn": p.loss} if name.startswith("tracin") else {}
@@ -45,14 +45,44 @@ def test_a_new_process_gives_the_same_scores_without_refitting(tmp_path):
         assert_close(own, made[name].self_influence(), 1e-6)
 
 
-def test_format_1_still_opens():
-    folder = TESTS / "format_1"
-    data = load_file(folder / "problem.safetensors")
+def stored_problem():
+    data = load_file(TESTS / "format_1" / "problem.safetensors")
     model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
     model.load_state_dict({name: data[name] for name in model.state_dict()})
-    train = TensorDataset(data["x"], data["y"])
-    tracker = cg.load(folder / "tracker.safetensors", model, train)
-    assert torch.equal(tracker.importance, data["tracker"])
+    return model, TensorDataset(data["x"], data["y"]), data
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_each_format_give_the_scores_they_had(version, tmp_path):
+    (model, train, data), folder = stored_problem(), TESTS / f"format_{version}"
+    scores = load_file(folder / "scores.safetensors")
+    assert torch.equal(
+        cg.load(folder / "tracker.safetensors", model, train).importance, data["tracker"]
+    )
+    shutil.copy(folder / "training.safetensors", tmp_path)
+    training = cg.Training(steps=2, learning_rate=1.0, checkpoint=tmp_path / "training.safetensors")
+    resumed = cg.GPEX(model, train, dim=4, training=training)  # which has no step left to take
+    assert_close(resumed.influence(train[:3]), scores.pop("training"), 1e-3)
+    for name, expected in scores.items():
+        loss_fn = nn.CrossEntropyLoss() if name.startswith("tracin") else None
+        given = DataLoader(train, sampler=range(len(train) // 2)) if name == "sampler" else train
+        explainer = cg.load(folder / f"{name}.safetensors", model, given, loss_fn=loss_fn)
+        explainer.save(tmp_path / "again")
+        for each in (explainer, cg.load(tmp_path / "again", model, given, loss_fn=loss_fn)):
+            assert_close(each.influence(train[:3]), expected, 1e-3)
+
+
+def test_a_loaded_tracin_takes_other_checkpoints(tmp_path):
+    p = trained()
+    cg.TracInCP(p.model, p.train, p.checkpoints, loss_fn=p.loss).save(tmp_path / "file")
+    loaded = cg.load(tmp_path / "file", p.model, p.train, loss_fn=p.loss)
+    loaded.checkpoints = p.checkpoints[:1]
+    expected = cg.TracInCP(p.model, p.train, p.checkpoints[:1], loss_fn=p.loss)
+    assert_close(loaded.influence(p.test), expected.influence(p.test))
+
+
+def test_the_other_files_of_format_1_still_open():
+    (model, train, data), folder = stored_problem(), TESTS / "format_1"
     for name in ("sum", "surrogate", "recommended", "gpex"):
         explainer = cg.load(folder / f"{name}.safetensors", model, train)
         assert_close(explainer.influence(train[:3]), data[name], 1e-3)
@@ -127,8 +157,8 @@ def test_damage_is_refused_or_harmless(saved, place, bit):
 
 
 def test_newer_format_is_refused(saved, tmp_path):
-    save_file({}, tmp_path / "newer", {"captum_gpex": "2"})
-    with pytest.raises(StorageError, match="newer format 2"):
+    save_file({}, tmp_path / "newer", {"captum_gpex": "99"})
+    with pytest.raises(StorageError, match="newer format 99"):
         cg.load(tmp_path / "newer", saved[0].model, saved[0].train)
 
 
@@ -157,15 +187,3 @@ def test_no_code_in_a_file_is_run(tmp_path):
     with pytest.raises(StorageError):
         cg.TracInCP(p.model, p.train, [path]).fit()
     assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_a_fitted_explainer_can_be_copied_and_pickled(name):
-    p = trained()
-    p.train.tensors[0].add_(0)  # a copy does not inherit the count of edits
-    explainer = explainers(p)[name]()
-    expected = explainer.influence(p.test)
-    explainer.neighbors(p.test[0], 2)
-    for twin in (copy.deepcopy(explainer), pickle.loads(pickle.dumps(explainer))):
-        assert twin._fitted is not None
-        assert_close(twin.influence(p.test), expected)

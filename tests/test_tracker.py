@@ -69,10 +69,12 @@ def train(tracked=True, optimizer=torch.optim.SGD, every=1, scaler=None, **loadi
         {
             "optimizer": lambda parameters, rate: torch.optim.SGD(parameters, rate, 0.9),
             "num_workers": 2,
+            "multiprocessing_context": "fork",  # or each epoch's workers import torch anew
         },
-        {"num_workers": 1, "persistent_workers": True},
+        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"},
     ],
 )
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_record_is_right_and_training_is_unchanged(options):
     model, tracker, sums, losses = train(**options)
     state = torch.get_rng_state()

@@ -1,7 +1,7 @@
 """Ways to apply the inverse of the damped Gauss-Newton matrix."""
 
-from ..gradients.jacobian import Jacobian
-from ..problem.problem import Problem
+from ..gradients import Jacobian
+from ..problem import Problem
 from .base import Curvature
 from .blend import Blend
 from .conjugate_gradients import ConjugateGradients
@@ -18,13 +18,15 @@ CURVATURES: dict[str, type[Curvature]] = {
 }
 
 
-def choose(context: Problem, jacobian: Jacobian, damping: float | None) -> str:
+def choose(problem: Problem, jacobian: Jacobian, damping: float | None) -> str:
     """The exact matrix where it takes seconds, else the blend.
 
     A given damping suggests a convex model, for which exactness is worth a minute.
     """
-    work = len(context.train) * context.outputs[0].numel() * jacobian.size**2
+    work = len(problem.train) * problem.width * jacobian.size**2
     small = jacobian.size <= 8192 and work <= (2e11 if damping is None else 4e12)
     return (
-        "exact" if small and Exact.bytes(context, jacobian) <= context.budget.queries else "blend"
+        "exact"
+        if small and Exact.bytes(problem, jacobian) <= problem.budget.nominal.queries
+        else "blend"
     )

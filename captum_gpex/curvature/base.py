@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..errors import NumericalError
-from ..gradients.features import Features
-from ..gradients.jacobian import Jacobian
-from ..problem.batch import Batch
-from ..problem.data import seeded
-from ..problem.problem import Problem
+from ..gradients import Features, Jacobian
+from ..problem import Batch, Problem
+from ..tensors import seeded
 
-State = dict[str, Tensor]
+DAMPING = 3.0  # the default, in units of `trace(H) / n`
+
+type State = dict[str, Tensor]
 
 
 class Curvature(ABC):
@@ -29,14 +29,14 @@ class Curvature(ABC):
 
     def __init__(
         self,
-        context: Problem,
+        problem: Problem,
         jacobian: Jacobian,
         temperature: float,
         examples: int | None = None,
         members: Tensor | None = None,
     ) -> None:
-        self.context, self.jacobian, self.temperature = context, jacobian, temperature
-        self.train = context.train
+        self.problem, self.jacobian, self.temperature = problem, jacobian, temperature
+        self.train = problem.train
         self.members = torch.arange(len(self.train)) if members is None else members
         self.sample = self.train.spread(examples or len(self.train), self.members)
 
@@ -68,7 +68,7 @@ class Curvature(ABC):
 
         With `sampled` there is one, a random signed sum of the others, right in expectation.
         """
-        loss, width = self.context.loss, outputs[0].numel()
+        loss, width = self.problem.objective, outputs[0].numel()
         binary = width == 2 and loss.link == "softmax"
         if sampled and not binary:  # drawn by index, so that batches and shards do not matter
             z = self._signs[batch.indices[:, None] % 1009, self._places(outputs) % 1013][None]
@@ -84,7 +84,7 @@ class Curvature(ABC):
 
     def margin_rows(self, batch: Batch) -> list[Features]:
         """For a softmax one row an example, `Loss.margin_root` times the Jacobian; else `rows`."""
-        loss, outputs = self.context.loss, self.context.outputs
+        loss, outputs = self.problem.objective, self.problem.probe.outputs
         if loss.link != "softmax" or outputs.ndim > 2:
             return list(self.rows(batch, sampled=outputs.ndim > 2 or outputs[0].numel() > 16))
         with self.jacobian.trace(batch) as trace:
@@ -95,7 +95,9 @@ class Curvature(ABC):
         """The rows' scales in the factors' type, without those whose squares would be denormal."""
         return (rows.scale * (rows.scale > 1e-9 * rows.scale.max())).to(self.jacobian.like)
 
-    def scaled_damping(self, damping: float | None, trace: Tensor, relative: float = 3) -> Tensor:
+    def scaled_damping(
+        self, damping: float | None, trace: Tensor, relative: float = DAMPING
+    ) -> Tensor:
         """`damping`, or for None `relative · trace(H) / n`, given the rows' summed squares."""
         if damping is None:
             return relative * self.checked(trace) / len(self.members) ** 2
@@ -113,13 +115,14 @@ class Curvature(ABC):
     def _places(self, outputs: Tensor) -> Tensor:
         """Each output's flat position in the probe's shape, which padding does not change."""
         places = torch.zeros(1, dtype=torch.long)
-        for size, usual in zip(outputs.shape[1:], self.context.outputs.shape[1:]):
+        for size, usual in zip(outputs.shape[1:], self.problem.probe.outputs.shape[1:]):
             places = (places[:, None] * usual + torch.arange(size)).flatten()
         return places
 
     @cached_property
     def _signs(self) -> Tensor:
         width = min(
-            1013, self.context.outputs[0].numel() if self.context.outputs.ndim < 3 else 1013
+            1013,
+            self.problem.width if self.problem.probe.outputs.ndim < 3 else 1013,
         )
-        return torch.randint(2, (1009, width), generator=seeded(self.context.seed)) * 2.0 - 1
+        return torch.randint(2, (1009, width), generator=seeded(self.problem.seed)) * 2.0 - 1

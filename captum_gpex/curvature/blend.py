@@ -5,8 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..gradients.features import Features
-from ..problem.batch import Batch
+from ..gradients import Features
+from ..problem import Batch
 from .base import Curvature, State
 from .ekfac import EKFAC
 from .low_rank import LowRank
@@ -24,7 +24,7 @@ class Blend(Curvature):
     """
 
     def fit(self, damping: float | None) -> State:
-        rows = self.margin_rows(self.context.probe)[0]
+        rows = self.margin_rows(self.problem.probe.batch)[0]
         work = sum(factor.product_cost() for factor in rows.factors.values())
         names = ["ekfac", "low_rank"] if work <= _LOW_RANK_WORK else ["ekfac"]
         state = {
@@ -59,7 +59,7 @@ class Blend(Curvature):
 
     @cached_property
     def _all(self) -> dict[str, Curvature]:
-        arguments = self.context, self.jacobian, self.temperature, EXAMPLES
+        arguments = self.problem, self.jacobian, self.temperature, EXAMPLES
         return {
             "ekfac": EKFAC(*arguments, relative=0.5),
             "low_rank": LowRank(*arguments, rows=1000),

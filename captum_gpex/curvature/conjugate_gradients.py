@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, NumericalError
-from ..gradients.features import Features
-from ..gradients.store import Store, Weak
+from ..gradients import Features, Store, Weak
 from ..tensors import wide
 from .base import Curvature, State
 
@@ -62,7 +61,7 @@ class ConjugateGradients(Curvature):
 
     @cached_property
     def _store(self) -> Store:
-        return Store(self.train, Weak(self.rows), self.context.budget, "Curvature")
+        return Store(self.train, Weak(self.rows), self.problem.budget, "Curvature")
 
     def _times(self, vectors: Tensor) -> Tensor:
         shapes = self.jacobian.shapes

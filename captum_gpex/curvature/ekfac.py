@@ -1,7 +1,5 @@
 """Eigenvalue-corrected Kronecker factors (George et al., 2018), one block per layer."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..gradients.factors import Dense, Factor, Lookup, Outer
-from ..gradients.features import Features
+from ..gradients import Dense, Factor, Features, Lookup, Outer
 from ..tensors import close, product, turned, turned_both, wide
 from .base import Curvature, State
 
+BLOCK_DAMPING = 0.1
 EXACT_WORK = 1e8  # examples × outputs × parameters, up to which no row is sampled
 WIDEST = 8192  # a wider side of a block, such as a vocabulary, keeps its own axes as its basis
 
@@ -29,13 +27,13 @@ class EKFAC(Curvature):
     default damping is `relative` times the block's mean of `Λ`.
     """
 
-    def __init__(self, *arguments: Any, relative: float = 0.1) -> None:
+    def __init__(self, *arguments: Any, relative: float = BLOCK_DAMPING) -> None:
         super().__init__(*arguments)
         self.relative = relative
 
     def fit(self, damping: float | None) -> State:
         size = self.jacobian.size
-        self.context.budget.require(
+        self.problem.budget.require(
             self._bytes(), f"The EK-FAC curvature of {size:,} parameters", "Pass fewer `layers=`"
         )
         self.state = self._bases()
@@ -124,7 +122,7 @@ class EKFAC(Curvature):
 
     def _pass(self, task: str) -> Iterator[tuple[str, Factor, Factor | None, Tensor, Tensor]]:
         # One random row an example serves, unless all of them cost next to nothing.
-        work = len(self.sample) * self.context.outputs[0].numel() * self.jacobian.size
+        work = len(self.sample) * self.problem.width * self.jacobian.size
         for batch in self.batches(task):
             for rows in self.rows(batch, sampled=work > EXACT_WORK):
                 weight = self.narrow_scale(rows)

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..gradients.features import Features
-from ..gradients.jacobian import Jacobian
+from ..gradients import Features, Jacobian
 from ..posterior import LowRankPosterior
-from ..problem.problem import Problem
+from ..problem import Problem
 from ..tensors import wide
 from .base import Curvature, State
 
@@ -15,21 +14,21 @@ class Exact(Curvature):
     """`n H = UᵀU + n · damping · I` is the posterior's matrix, with the rows as `U`."""
 
     @staticmethod
-    def bytes(context: Problem, jacobian: Jacobian) -> int:
+    def bytes(problem: Problem, jacobian: Jacobian) -> int:
         """The memory for the rows or their outer products, whichever is less, and a factor."""
-        side = min(jacobian.size, len(context.train) * context.outputs[0].numel())
+        side = min(jacobian.size, len(problem.train) * problem.width)
         return 3 * 8 * side * jacobian.size
 
     def fit(self, damping: float | None) -> State:
         size, what = self.jacobian.size, f"The exact curvature of {self.jacobian.size:,} parameters"
         remedy = 'Pass curvature="auto" or fewer `layers=`'
-        self.context.budget.require(self.bytes(self.context, self.jacobian), what, remedy)
+        self.problem.budget.require(self.bytes(self.problem, self.jacobian), what, remedy)
         parts = (
             rows.flatten(self.jacobian.shapes)
             for batch in self.train.batches(task="Curvature")
             for rows in self.rows(batch)
         )
-        if len(self.train) * self.context.outputs[0].numel() < size:
+        if len(self.train) * self.problem.width < size:
             rows = self.train.gather(torch.cat(list(parts)))
             return {"rows": rows, "damping": self.scaled_damping(damping, rows.square().sum())}
         outer = wide(self.jacobian.like).new_zeros(size, size)

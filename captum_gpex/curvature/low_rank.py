@@ -9,13 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..gradients.combination import combined, is_thin
-from ..gradients.features import Features
-from ..gradients.store import Store, Weak
+from ..gradients import Features, Store, Weak, combined, is_thin
 from ..posterior import LowRankPosterior
-from ..problem.batch import Batch
+from ..problem import Batch
 from ..tensors import product, wide
-from .base import Curvature, State
+from .base import DAMPING, Curvature, State
 
 INDUCING_ROWS = 2000
 _RUN = 512  # rows of the Gram matrix at a time
@@ -32,22 +30,24 @@ class LowRank(Curvature):
         relative: The default damping, in units of `trace(P H) / n`.
     """
 
-    _shortest = 0.0  # of the mean length, below which a row is not an inducing one
+    shortest = 0.0  # of the mean length, below which a row is not an inducing one
 
-    def __init__(self, *arguments: Any, rows: int | None = None, relative: float = 3) -> None:
+    def __init__(self, *arguments: Any, rows: int | None = None, relative: float = DAMPING) -> None:
         super().__init__(*arguments)
-        self.most = min(rows or INDUCING_ROWS, int((self.context.budget.queries / 48) ** 0.5))
+        self.most = min(
+            rows or INDUCING_ROWS, int((self.problem.budget.nominal.queries / 48) ** 0.5)
+        )
         self.relative = relative
 
     def fit(self, damping: float | None) -> State:
-        budget, own = self.context.budget.scratch(), self.train.own(self.members)
+        budget, own = self.problem.budget.scratch(), self.train.own(self.members)
         every = Store(self.train, self.margin_rows, budget, "Curvature", own)
         self.state = self._fit_prior(every)
         lengths = [sum(map(self._lengths, chunk)) for _, chunk in every]
         length = self.train.gather(torch.cat(lengths))  # type: ignore[arg-type]
         shift = self.scaled_damping(damping, length.sum(), self.relative)
-        count = self.most // len(self.margin_rows(self.context.probe))
-        count = max(1, min(count, int((length >= self._shortest * length.mean()).sum())))
+        count = self.most // len(self.margin_rows(self.problem.probe.batch))
+        count = max(1, min(count, int((length >= self.shortest * length.mean()).sum())))
         longest = length.argsort(descending=True, stable=True)[:count].sort().values.cpu()
         self.state |= {"inducing": self.members[longest], "damping": shift}
         return self.state | self._fit_middle(self._gram(), len(self.members) * float(shift), every)
@@ -133,13 +133,13 @@ class LowRank(Curvature):
             for batch in self.train.batches(self.train.own(wanted), task):
                 yield from self.margin_rows(batch)
             return
-        for indices, chunk in every:
-            if (chosen := torch.isin(indices, wanted)).any():
+        for positions, chunk in every:
+            if (chosen := torch.isin(positions, wanted)).any():
                 yield from chunk if chosen.all() else (rows[chosen] for rows in chunk)
 
     @cached_property
     def _store(self) -> Store:
-        budget, indices = self.context.budget, self.state["inducing"].cpu()
+        budget, indices = self.problem.budget, self.state["inducing"].cpu()
         return Store(self.train, Weak(self._prior_rows), budget, "Inducing rows", indices)
 
     def _prior_rows(self, batch: Batch) -> list[Features]:
@@ -151,7 +151,7 @@ class LowRank(Curvature):
 
     def _runs(self, features: Features) -> Iterator[Features]:
         """The rows, as many at a time as the budget holds in the form of queries."""
-        size = max(1, self.context.budget.batch // 4 // max(1, features.query_bytes()))
+        size = max(1, self.problem.budget.batch // 4 // max(1, features.query_bytes()))
         return (features[at : at + size] for at in range(0, len(features), size))
 
     def _cross(self, features: Features, count: int = sys.maxsize) -> Tensor:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..gradients.features import Features
-from ..problem.batch import Batch
-from ..problem.data import TrainSet
+from ..gradients import Features
+from ..problem import Batch, TrainSet
 
-Embed = Callable[[Batch], list[Features]]
+type Embed = Callable[[Batch], list[Features]]
 
 
 def relative_scales(
@@ -31,7 +30,7 @@ def relative_scales(
     parts = zip(*(queries(batch) for batch in train.batches(asked, "Scaling")))
     block = [solve(Features.concatenate(part)).as_query() for solve, part in zip(solvers, parts)]
     for batch in train.batches(train.spread(512), "Scaling"):
-        other: Tensor = asked[:, None] != batch.indices
+        other: Tensor = train.rows[asked, None] != batch.indices
         for place, (query, features) in enumerate(zip(block, examples(batch))):
             squares[place] += float(
                 torch.where(other, query.inner(features).cpu(), 0).square().sum()

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..gradients.factors import Dense, Factor, Lookup, Outer
-from ..gradients.features import Features
-from ..gradients.store import Store
+from ..gradients import Dense, Factor, Features, Lookup, Outer, Store
 from ..tensors import product, turned, turned_both, wide
 from .base import State
 from .low_rank import LowRank
@@ -19,11 +17,12 @@ from .low_rank import LowRank
 _EXAMPLES = 2048  # that estimate the prior
 _WIDEST = 1024  # of a wider side of a layer, such as a vocabulary, `C` has only the diagonal
 _DEAREST = 2**20  # multiplications to turn one dense gradient, beyond which both are diagonals
-_FLOOR = 10  # mean eigenvalues, above which a direction is damped
+FLOOR = 10  # mean eigenvalues, above which a direction is damped
+SIZE_POWER, LEAST_SHARE = 0.75, 1e-6  # in a layer's share of the trace
 
 
 class Whitened(LowRank):
-    """`P` multiplies both sides of a layer's gradient by `(I + C / 10 mean(C))⁻¹`.
+    """`P` multiplies both sides of a layer's gradient by `(I + C / (FLOOR · mean(C)))⁻¹`.
 
     `C` is the rows' covariance on that side, and `mean(C)` its mean eigenvalue. Unlike EK-FAC this
     keeps a gradient in its factors, so products between rows stay cheap. `P` also divides the layer
@@ -33,12 +32,12 @@ class Whitened(LowRank):
     longer than the rest.
     """
 
-    _shortest = 0.1
+    shortest = 0.1
 
     def _fit_prior(self, every: Store) -> State:
         dear = {
             name
-            for name, f in self.margin_rows(self.context.probe)[0].as_query().factors.items()
+            for name, f in self.margin_rows(self.problem.probe.batch)[0].as_query().factors.items()
             if isinstance(f, Dense) and math.prod(f.shape) * sum(f.shape) > _DEAREST
         }
         sums: dict[str, Any] = defaultdict(int)
@@ -54,17 +53,17 @@ class Whitened(LowRank):
     def _gains(self, covariances: State) -> dict[str, float]:
         """The root of each layer's factor in `P`, by the key of its left side."""
         found = {
-            key: (float(_diagonal(covariances[key]).sum()), math.prod(shape) ** 0.75)
+            key: (float(_diagonal(covariances[key]).sum()), math.prod(shape) ** SIZE_POWER)
             for name, shape in self.jacobian.shapes.items()
             if (key := f"{name}:left") in covariances
         }
         overall = sum(t for t, _ in found.values()) / sum(n for _, n in found.values()) or 1
-        return {key: max(t / n / overall, 1e-6) ** -0.25 for key, (t, n) in found.items()}
+        return {key: max(t / n / overall, LEAST_SHARE) ** -0.25 for key, (t, n) in found.items()}
 
     def _root(self, covariance: Tensor) -> Tensor:
         """One side of `√P`."""
         variances = _diagonal(covariance)
-        variances += (floor := _FLOOR * variances.mean().clamp(min=1e-300))
+        variances += (floor := FLOOR * variances.mean().clamp(min=1e-300))
         scaled = (covariance / floor).to(self.jacobian.like)
         if scaled.ndim == 1:
             return scaled.rsqrt()
@@ -89,7 +88,7 @@ class Whitened(LowRank):
         return torch.cat([_sided(run, self.state).squared_norms() for run in self._runs(features)])
 
     def _plain(self) -> Iterator[Features]:
-        batches = self.train.batches(self.state["inducing"], "Gram matrix")
+        batches = self.train.batches(self.state["inducing"].cpu(), "Gram matrix")
         return (rows for batch in batches for rows in self.margin_rows(batch))
 
     @cached_property

@@ -1,1 +1,9 @@
 """Scores, ranks, caches and shards the terms of every explainer."""
+
+from .engine import Engine, summed
+from .index import ProjectedIndex
+from .neighbors import along, nearest
+from .queries import Queries, Target, Targets
+from .ranking import TopK
+from .saving import described, named, restored
+from .term import Importance, Site, Term, alpha, fitted, slope

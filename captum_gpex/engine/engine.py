@@ -1,62 +1,82 @@
 """Multiplies blocks of queries with a stream of training features, within the memory budget."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..errors import NumericalError
-from ..gradients.features import Features, normalised
-from ..gradients.store import Chunk, Store, Weak
-from ..kernels import Kernel
-from ..problem.batch import Batch
-from ..problem.problem import Problem
+from ..gradients import Chunk, Features, Store, normalised
+from ..problem import Batch, Problem
 from ..tensors import require_finite
 from . import ranking
-from .queries import Queries, Targets
+from .queries import Queries
 from .ranking import TopK
-
-# A vector in output space for each example, given the kernel's term, the batch and its outputs.
-Direction = Callable[[Kernel, Batch, Tensor], Tensor]
-Block = list[Features]  # the same examples under each term of the kernel
+from .term import Block, Direction, Site, Term, alpha, embed, visit
 
 
-class Scorer:
-    """The fitted terms of a kernel, at work."""
+class FeatureSource(Protocol):
+    """The training examples' features: from a pass, from memory or from an index."""
 
-    def __init__(self, context: Problem, terms: list[Kernel], dtype: torch.dtype) -> None:
-        self.context, self.terms, self.dtype = context, terms, dtype
-        self._by_head: dict[int, Store] = {}
+    def __iter__(self) -> Iterator[Chunk]: ...
 
-    def embed(self, batch: Batch, direction: Direction, local: bool = False) -> Block:
-        """`ψ(x, direction)` under each term.
+    def project(self, block: Block) -> Block:
+        """Queries, in the space of those features."""
 
-        The direction sees the model's own outputs, or if `local` those at each term's weights.
-        """
-        block, own = {}, None
-        # A term at the model's own weights goes first, since its pass gives the outputs for free.
-        for term in sorted(self.terms, key=lambda term: bool(term.context.network.weights)):
-            if own is None and not local and term.context.network.weights:
-                own = self.context.network(batch)
-            with term.trace(batch) as trace:
-                own = trace.outputs if own is None or local else own
-                block[id(term)] = trace.features(direction(term, batch, own)).compact()
-        return [block[id(term)] for term in self.terms]
+
+class Engine:
+    """Fitted terms at work.
+
+    Attributes:
+        store: The training features `ψ(x_i, α_i)`, kept as far as the budget goes.
+        source: What queries are scored against: the store, or an index of it.
+    """
+
+    def __init__(self, problem: Problem, terms: Sequence[Term]) -> None:
+        self.problem = problem.limited(sum(term.kernel.example_bytes() for term in terms))
+        self.terms, self.train, self.dtype = tuple(terms), self.problem.train, problem.dtype
+        self.store = self.stored(self.embedding(alpha), "Scoring")
+        self.source: FeatureSource = self.store
+        self.by_head: dict[int, Store] = {}  # unit features, for `neighbors`
+
+    def embedding(self, direction: Direction) -> Callable[[Batch], Block]:
+        """A function from a batch to `ψ(x, direction)` under each term."""
+        return partial(embed, self.problem, self.terms, direction)
+
+    def stored(self, embedding: Callable[[Batch], Block], task: str) -> Store:
+        """An embedding of the training set."""
+        return Store(self.train, embedding, self.problem.budget, task)
+
+    def batches(self, queries: Queries, limit: int = 2**62) -> Iterator[Batch]:
+        """The queries in batches that fit the budget, and hold at most `limit`."""
+        return queries.batches(min(limit, self.train.batch_size))
+
+    def answer(
+        self, queries: Queries, direction: Direction, k: int | None, largest: bool, aggregate: bool
+    ) -> Tensor | TopK:
+        """The scores of all queries, or of their sum, by position in the training set."""
+        blocks = self.blocks(partial(self.batches, queries), self.embedding(direction), k)
+        results, count = [], 0
+        for block in [summed(blocks)] if aggregate else blocks:
+            ranking.require_room(self.problem, count := count + len(block[0]), k)
+            block = self.source.project(self.prepared(block))
+            results.append(self.score(block, self.source, k, largest))
+        return ranking.join(results)
 
     def blocks(
         self,
         batches: Callable[[int], Iterable[Batch]],
-        embed: Callable[[Batch], Block],
+        embedding: Callable[[Batch], Block],
         k: int | None,
     ) -> Iterator[Block]:
         """The queries in groups as large as the budget allows, each to share one pass.
 
         `batches(limit)` gives them in batches of at most `limit`.
         """
-        scores = ranking.query_bytes(self.context.train, k)
-        each = scores + sum(term.query_bytes() for term in self.terms)
-        limit = max(1, self.context.budget.queries // each)
+        each = ranking.query_bytes(self.train, k) + sum(t.kernel.query_bytes() for t in self.terms)
+        limit = max(1, self.problem.budget.queries // each)
         pending: list[Block] = []
 
         def flush() -> Block:
@@ -67,99 +87,39 @@ class Scorer:
         for batch in batches(limit):
             if pending and sum(len(block[0]) for block in pending) + len(batch) > limit:
                 yield flush()
-            pending.append(embed(batch))
+            pending.append(embedding(batch))
             _require_finite(pending[-1], batch.indices, batch.role)
         yield flush()
 
+    def prepared(self, block: Block) -> Block:
+        """`P ψ`, with each term's scale."""
+        return [t.kernel.precondition(f).as_query() * t.scale for t, f in zip(self.terms, block)]
+
     def score(
-        self, block: Block, store: Iterable[Chunk], k: int | None = None, largest: bool = True
+        self, block: Block, source: Iterable[Chunk], k: int | None = None, largest: bool = True
     ) -> Tensor | TopK:
-        """All scores of a `prepared` block against a store, or the top `k`."""
+        """All scores of a `prepared` block against training features, or the top `k`."""
 
         def chunks() -> Iterator[tuple[Tensor, Tensor]]:
-            for indices, examples in store:
+            for positions, examples in source:
                 parts = (query.inner(features) for query, features in zip(block, examples))
                 scores = sum(parts, next(parts))
                 if not scores.abs().max() <= torch.finfo(self.dtype).max:
-                    _require_finite(examples, indices, "training example")
+                    _require_finite(examples, self.train.rows[positions], "training example")
                     raise NumericalError(
                         f"Scores overflow {self.dtype}. Scale the data, or use a float64 model."
                     )
-                yield indices, scores
+                yield positions, scores
 
         if k is None:
-            return ranking.dense(chunks(), self.context.train, self.dtype)
-        return ranking.top(chunks(), self.context.train, k, largest, self.dtype)
+            return ranking.dense(chunks(), self.train, self.dtype)
+        return ranking.top(chunks(), self.train, k, largest, self.dtype)
 
-    def prepared(self, block: Block) -> Block:
-        """`P ψ`, with each term's weight."""
-        return [t.precondition(f).as_query() * t.weight for t, f in zip(self.terms, block)]
-
-    def quadratic(self, batch: Batch, direction: Direction, local: bool = False) -> Tensor:
-        """`vᵀ K(x, x) v` for each example's direction `v`."""
-        return self._diagonal(self.embed(batch, direction, local))
-
-    def bilinear(self, batch: Batch, first: Direction, second: Direction) -> Tensor:
-        """`uᵀ K(x, x) v`, as a quarter of the difference of the forms of `u + v` and `u − v`."""
-        outputs = self.context.network(batch)
-        (u, a), (v, b) = (normalised(d(self.terms[0], batch, outputs)) for d in (first, second))
-        plus, minus = (
-            self.quadratic(batch, lambda *_: u + v),
-            self.quadratic(batch, lambda *_: u - v),
-        )
-        return (plus - minus) * a * b / 4
-
-    def neighbors(self, queries: Queries, targets: Targets, k: int) -> TopK:
-        """The top `k` by the normalised kernel, with a store for each output asked for."""
-        found: list[Tensor] = []
-
-        def direction(term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-            heads = targets.positions(batch, outputs) * (not self._scalar)
-            found.extend([heads] if term is self.terms[0] else [])
-            return torch.nn.functional.one_hot(heads, outputs[0].numel())
-
-        results, done = [], 0
-        for block in self.blocks(queries.batches, partial(self._unit, direction=direction), k):
-            heads = torch.cat(found)[done : done + len(block[0])].cpu()
-            groups = [(heads == head).nonzero()[:, 0] for head in heads.unique()]
-            parts = [
-                self.score(self.prepared([f[g] for f in block]), self._store(int(heads[g[0]])), k)
-                for g in groups
-            ]
-            order, done = torch.cat(groups).argsort(), done + len(heads)
-            results.append(TopK(*(part[order] for part in ranking.join(parts))))
-        return ranking.join(results)
-
-    @cached_property
-    def _scalar(self) -> bool:
-        """Whether the kernel is the same for every output."""
-        heads = (term.head_features(self.context.probe) for term in self.terms)
-        return all(u is not None and u.shape[1] == 1 for u in heads)
-
-    def _diagonal(self, block: Block) -> Tensor:
-        return sum(t.weight * t.diagonal(f) for t, f in zip(self.terms, block))  # type: ignore[return-value]
-
-    def _unit(self, batch: Batch, direction: Direction) -> Block:
-        block = self.embed(batch, direction)
-        lengths = self._diagonal(block).sqrt()
-        return [features * torch.where(lengths > 0, 1 / lengths, 0) for features in block]
-
-    def _store(self, head: int) -> Store:
-        if head not in self._by_head:
-            compute = partial(Weak(self._unit), direction=along(head))
-            self._by_head[head] = Store(
-                self.context.train, compute, self.context.budget, "Searching"
-            )
-        return self._by_head[head]
-
-
-def along(output: int) -> Direction:
-    """The direction of one output, for every example."""
-    return partial(_along, output)
-
-
-def _along(output: int, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-    return Targets(output, 0).one_hot(batch, outputs)
+    def own(self, batch: Batch) -> Tensor:
+        """Each example's self-influence."""
+        values = sum(visit(self.problem, self.terms, batch, _own))
+        what = f"the self-influence of {batch.role} {{}}"
+        return require_finite(values, batch.indices, what).to(self.dtype)  # type: ignore[arg-type]
 
 
 def summed(blocks: Iterable[Block]) -> Block:
@@ -171,13 +131,21 @@ def summed(blocks: Iterable[Block]) -> Block:
     return total
 
 
+def _own(at: Site, features: Callable[[Tensor], Features]) -> Tensor:
+    def form(v: Tensor) -> Tensor:
+        return at.term.scale * at.term.kernel.diagonal(features(v).compact())
+
+    u, v = at.term.importance.own(at)
+    if u is v:
+        return form(u)
+    (u, a), (v, b) = normalised(u), normalised(v)
+    return (form(u + v) - form(u - v)) * a * b / 4  # the polarisation identity
+
+
 def _require_finite(block: Block, indices: Tensor, role: str) -> None:
     for features in block:
-        tensors = [tensor for factor in features.factors.values() for tensor in factor.tensors]
-        if (
-            tensors
-            and not torch.stack([tensor.sum().float() for tensor in tensors]).sum().isfinite()
-        ):
+        sums = [t.sum().float() for factor in features.factors.values() for t in factor.tensors]
+        if sums and not torch.stack(sums).sum().isfinite():
             for name, factor in features.factors.items():
                 for tensor in factor.tensors:
                     require_finite(tensor, indices, f"the features of {role} {{}} at {name!r}")

@@ -2,66 +2,68 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_128
 
-from ..errors import InputError
-from ..gradients.combination import Combination
-from ..gradients.factors import Factor, Lookup, Outer
-from ..gradients.features import Features
-from ..gradients.store import Chunk, Store
-from ..kernels import Kernel
-from ..problem.data import seeded
+from ..errors import InputError, StorageError
+from ..gradients import Chunk, Combination, Factor, Features, Lookup, Outer, Store
+from ..problem import integer
 from ..storage.archive import atomic
-from ..tensors import require_finite, turned, turned_both, wide
+from ..storage.digest import bits
+from ..tensors import require_finite, seeded, turned, turned_both, wide
+from .engine import Engine
 
-_MAGIC = b"captum_gpex index 1\n"
+_MAGIC = b"captum_gpex index "
 
 
 class ProjectedIndex:
     """Holds `L G Rᵀ` for each gradient matrix `G`, with random `L` and `R`.
 
     Since `E[LᵀL] = I` and likewise for `R`, inner products are right in expectation. The file is a
-    128-byte header and then one row of little-endian float32 per example.
+    128-byte header, one row of float32 per example, and a checksum that every reading verifies.
     """
 
-    def __init__(
-        self, path: str | PathLike, rank: int, identity: str, terms: list[Kernel], store: Store
-    ) -> None:
-        if not isinstance(rank, int) or rank < 1:
-            raise InputError(f"rank is {rank!r}; expected a positive integer.")
-        self.context, shard = terms[0].context, terms[0].context.train.shard
-        self.like = next(iter(terms[0].sample.factors.values())).tensors[-1].new_empty(0)
+    def __init__(self, path: str | PathLike, rank: int, identity: str, engine: Engine) -> None:
+        self.problem, train, rank = engine.problem, engine.train, integer("rank", rank)
+        kernels = [term.kernel for term in engine.terms]
+        self.like = next(iter(kernels[0].sample.factors.values())).tensors[-1].new_empty(0)
         self.sides = [
-            {name: self._sides(f"{i}{name}", shape, rank) for name, shape in term.shapes.items()}
-            for i, term in enumerate(terms)
+            {name: self._sides(f"{i}{name}", shape, rank) for name, shape in kernel.shapes.items()}
+            for i, kernel in enumerate(kernels)
         ]
-        self.width = self._rows([term.sample for term in terms]).shape[1]
-        self.path = Path(f"{path}.{int(shard[0])}" if self.context.train.distributed else path)
-        self.header = (_MAGIC + f"{identity} {rank}".encode()).ljust(128)
+        self.width = self._rows([kernel.sample for kernel in kernels]).shape[1]
+        self.path = Path(f"{path}.{int(train.shard[0])}" if train.distributed else path).absolute()
+        self.header = (_MAGIC + f"2\n{identity} {rank}".encode()).ljust(128)
         if not self._is_current():
-            with atomic(self.path) as temporary, open(temporary, "wb") as file:
-                file.write(self.header)
-                for indices, block in store:
-                    what = "the features of training example {}"
-                    rows = require_finite(self._rows(block), indices, what)
-                    file.write(rows.cpu().numpy().astype("<f4").tobytes())
-        self.rows = np.memmap(self.path, "<f4", "r", len(self.header), (len(shard), self.width))
+            self._write(engine.store)
 
     def __iter__(self) -> Iterator[Chunk]:
-        size = max(1, min(self.context.train.batch_size, 2**22 // self.width))
-        for place, indices in enumerate(self.context.train.shard.split(size)):
-            rows = torch.from_numpy(np.array(self.rows[place * size : (place + 1) * size]))
-            yield indices, [Features.of(rows.to(self.like))]
+        train, total = self.problem.train, xxh3_128(self.header)
+        size = max(1, min(train.batch_size, 2**22 // self.width))
+        with open(self.path, "rb") as file:
+            sound = file.read(len(self.header)) == self.header
+            for positions in train.shard.split(size):
+                rows = torch.empty(len(positions), self.width, dtype=torch.float32, device="cpu")
+                sound = sound and file.readinto(raw := bits(rows)) == rows.nbytes
+                if not (sound := sound and bool(rows.sum(1).isfinite().all())):
+                    break
+                total.update(raw)
+                yield positions, [Features.of(rows.to(self.like))]
+            if not sound or file.read(17) != total.digest():
+                raise StorageError(
+                    f"The index {str(self.path)!r} is damaged or was replaced; expected what was "
+                    "written for this fit. Call `use_index` again, which writes it anew."
+                )
 
-    def project(self, block: list[Features]) -> Features:
+    def project(self, block: list[Features]) -> list[Features]:
         """The projection of all terms' features, end to end."""
         scale = torch.stack([f.scale.abs() for f in block]).amax(0).clamp(min=1e-300)
-        return Features.of(self._rows([features * (1 / scale) for features in block])) * scale
+        return [Features.of(self._rows([features * (1 / scale) for features in block])) * scale]
 
     def _rows(self, block: list[Features]) -> Tensor:
         parts = []
@@ -75,7 +77,7 @@ class ProjectedIndex:
         return torch.cat(parts, 1)
 
     def _sides(self, name: str, shape: tuple[int, int], rank: int) -> tuple:
-        generator = seeded(zlib.crc32(f"{self.context.seed}{name}".encode()))
+        generator = seeded(zlib.crc32(f"{self.problem.seed}{name}".encode()))
         height = min(shape[0], rank**2 // min(shape[1], rank))
         width = min(shape[1], rank**2 // height)
 
@@ -87,15 +89,25 @@ class ProjectedIndex:
 
         return side(height, shape[0]), side(width, shape[1]), height * width
 
+    def _write(self, store: Store) -> None:
+        total, what = xxh3_128(self.header), "the features of training example {}"
+        with atomic(self.path) as temporary, open(temporary, "wb") as file:
+            file.write(self.header)
+            for positions, block in store:
+                indices = self.problem.train.rows[positions]
+                file.write(raw := bits(require_finite(self._rows(block).float(), indices, what)))
+                total.update(raw)
+            file.write(total.digest())
+
     def _is_current(self) -> bool:
-        if not self.path.exists() or not (size := self.path.stat().st_size):
+        if not self.path.exists():
             return False
         with open(self.path, "rb") as file:
-            header = file.read(len(self.header))
-        if not header.startswith(_MAGIC):
-            raise InputError(f"{str(self.path)!r} exists and is no index; choose another path.")
-        rows = len(self.context.train.shard)
-        return header == self.header and size == len(header) + 4 * rows * self.width
+            if not _MAGIC.startswith(file.read(len(_MAGIC))):
+                raise InputError(f"{str(self.path)!r} exists and is no index; choose another path.")
+        with suppress(StorageError):
+            return all(True for _ in self)
+        return False
 
 
 def _projected(factor: Factor, left: Tensor | None, right: Tensor | None) -> Tensor:

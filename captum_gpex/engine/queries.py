@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError
-from ..problem.batch import Batch, read_batch
-from ..problem.problem import Problem
+from ..problem import Batch, Problem, read_batch
 
-Target = int | tuple[int, ...] | list[Any] | Tensor | np.ndarray | None
+type Target = int | tuple[int, ...] | list[Any] | Tensor | np.ndarray | None
 
 
 class Queries:
@@ -27,11 +26,11 @@ class Queries:
     """
 
     def __init__(
-        self, context: Problem, inputs: Any, labelled: bool | None, extra: Any = None
+        self, problem: Problem, inputs: Any, labelled: bool | None, extra: Any = None
     ) -> None:
-        self.context, self.labelled, self.extra = context, labelled, extra
+        self.problem, self.labelled, self.extra = problem, labelled, extra
         if isinstance(inputs, Dataset):
-            inputs = DataLoader(inputs, context.train.batch_size, collate_fn=context.train.collate)
+            inputs = DataLoader(inputs, problem.train.batch_size, collate_fn=problem.train.collate)
         self.loader = inputs if isinstance(inputs, DataLoader) else None
         if self.loader is None:
             self.batch = self._read(inputs)
@@ -39,13 +38,13 @@ class Queries:
         else:
             self.count = len(self.loader.sampler) if hasattr(self.loader.sampler, "__len__") else 0  # type: ignore[arg-type]
 
-    def batches(self, limit: int | None = None) -> Iterator[Batch]:
-        """The queries in batches that fit the budget, and hold at most `limit`."""
-        size, start = min(self.context.train.batch_size, limit or 2**62), 0
+    def batches(self, size: int) -> Iterator[Batch]:
+        """The queries in batches of at most this size."""
+        start = 0
         for batch in [self.batch] if self.loader is None else map(self._read, self.loader):
             batch = replace(batch, indices=batch.indices + start)
             start += len(batch)
-            yield from batch.split(size) if self.context.sliceable else [batch]
+            yield from batch.split(size) if self.problem.probe.sliceable else [batch]
         if not start:
             raise InputError("The loader gave no queries; expected at least one.")
 
@@ -57,17 +56,18 @@ class Queries:
             )
         if self.labelled:
             batch.require_labels()
-        probe = self.context.probe
+        probe = self.problem.probe.batch
         for given, known in zip(batch.inputs, probe.inputs):
             if torch.is_tensor(given) and torch.is_tensor(known) and given.ndim == known.ndim - 1:
                 raise InputError(
                     f"A query input has shape {tuple(given.shape)}; expected {known.ndim} axes, as "
                     "a batch of training examples has. For one query, pass `x[None]`."
                 )
-        if batch.labels is None and not self.context.sliceable:  # no axis tells their number
-            outputs = self.context.network(replace(batch, indices=torch.arange(0)))
+        if batch.labels is None and not self.problem.probe.sliceable:  # no axis tells their number
+            outputs = self.problem.network(replace(batch, indices=torch.arange(0)))
             batch = replace(
-                batch, indices=torch.arange(outputs.numel() // self.context.outputs[0].numel())
+                batch,
+                indices=torch.arange(outputs.numel() // self.problem.width),
             )
         return batch
 
@@ -75,9 +75,9 @@ class Queries:
         """Whether a call that needs no labels was given them all the same."""
         if not isinstance(raw, tuple | list) or self.extra is not None:
             return False
-        spare = len(raw) == len(self.context.probe.inputs) + 1
+        spare = len(raw) == len(self.problem.probe.batch.inputs) + 1
         likely = self.loader is not None or self.labelled is None
-        return spare and (likely or not self.context.network.accepts(*raw))
+        return spare and (likely or not self.problem.network.accepts(*raw))
 
 
 class Targets:

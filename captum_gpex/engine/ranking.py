@@ -1,23 +1,30 @@
 """Gathers chunks of scores into a dense matrix or a running top k."""
 
 from collections.abc import Iterable
-from numbers import Integral
-from typing import TypeAlias
 
 import torch
-from captum.influence._utils.common import KMostInfluentialResults
+from captum.influence._utils.common import KMostInfluentialResults as TopK
 from torch import Tensor
 
-from ..errors import InputError
-from ..problem.data import TrainSet
+from ..problem import Problem, TrainSet, integer
 
-TopK: TypeAlias = KMostInfluentialResults
-Chunks = Iterable[tuple[Tensor, Tensor]]  # positions in the training set, and (queries, those)
+type Chunks = Iterable[tuple[Tensor, Tensor]]  # positions in the training set, and (queries, those)
 
 
-def check_k(k: int | None) -> None:
-    if k is not None and not (isinstance(k, Integral) and k >= 1):
-        raise InputError(f"k is {k!r}; expected a positive integer, or None for all scores.")
+def require_room(problem: Problem, queries: int, k: int | None) -> None:
+    """Refuses a wrong `k`, and a result that is larger than the budget."""
+    train = problem.train
+    columns = len(train.dataset) if k is None else min(integer("k", k), len(train))
+    size = queries * columns * (problem.dtype.itemsize + (0 if k is None else 8))
+    remedy = "Pass `k=` for the top few only, or fewer queries at a time"
+    problem.budget.require(size, f"{queries:,} × {columns:,} scores", remedy)
+
+
+def indexed(result: Tensor | TopK, train: TrainSet) -> Tensor | TopK:
+    """A result by position in the training set, as one by index in the data set."""
+    if isinstance(result, Tensor):
+        return train.indexed(result)
+    return result if train.whole else TopK(train.rows.to(result[0])[result[0]], result[1])
 
 
 def query_bytes(train: TrainSet, k: int | None) -> int:

@@ -2,27 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import NumericalError
-from ..problem.data import seeded
-from ..problem.network import Weights
-from ..problem.problem import Problem
-from ..tensors import size_of, wide
-
-Item = TypeVar("Item")
+from ..problem import Problem, Weights
+from ..tensors import seeded, size_of, wide
 
 
 class History:
     """Judges weights by how like the final model's their outputs are on some training examples."""
 
-    def __init__(self, context: Problem) -> None:
-        self.context = context
-        self.batches = list(context.train.batches(context.train.spread(128)))
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.batches = list(problem.train.batches(problem.train.spread(128)))
         self.final, self.final_loss = self._measure({})
 
     def usable(self, candidates: Sequence[Weights], most: int) -> list[Weights]:
@@ -38,7 +33,7 @@ class History:
         That undoes some of the late training. The change is halved until the outputs keep a
         cosine of 0.9 with the model's, since deep networks bear less.
         """
-        named, generator = self.context.network.named, seeded(self.context.seed, -1)
+        named, generator = self.problem.network.named, seeded(self.problem.seed, -1)
         matrices = {name: named[name].detach() for name in names if named[name].ndim > 1}
         found: list[Weights] = []
         for _ in range(count if matrices else 0):
@@ -65,7 +60,7 @@ class History:
         return float(F.cosine_similarity(own, final, 0, eps=1e-300))
 
     def _measure(self, weights: Weights) -> tuple[Tensor, float]:
-        network, loss = self.context.network.at(weights), self.context.loss
+        network, loss = self.problem.at(weights).network, self.problem.objective
         parts = [wide(network(batch)) for batch in self.batches]
         total = sum(loss.values(f, b.require_labels()).sum() for f, b in zip(parts, self.batches))
         if loss.link == "softmax":
@@ -99,7 +94,7 @@ def is_pretrained(tensors: Iterable[Tensor]) -> bool:
     return any(strongest(m) > 1.3 * strongest(shuffled(m)) for m in matrices if min(m.shape) >= 16)
 
 
-def spaced(items: list[Item], most: int) -> list[Item]:
+def spaced[Item](items: list[Item], most: int) -> list[Item]:
     """At most that many of the items, evenly spaced."""
     count = min(most, len(items))
     return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]

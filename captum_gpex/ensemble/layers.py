@@ -3,23 +3,23 @@
 from torch import nn
 
 from ..curvature.ekfac import WIDEST
-from ..gradients.jacobian import Jacobian
+from ..gradients import Jacobian
 from ..kernels import NTK
 from ..kernels.half import affordable_rows
-from ..problem.problem import Problem
+from ..problem import Problem
 
 PARAMETERS = 4_000_000  # the most, within a 32nd of the budget, that EK-FAC is asked to cover
 
 
-def affordable_layers(context: Problem) -> list[str] | None:
+def affordable_layers(problem: Problem) -> list[str] | None:
     """None if all parameters are affordable; else as many of the last layers to run as are."""
-    network = context.network
+    network = problem.network
     jacobian = Jacobian(network, network.parameter_names())
     # The whitened curvature holds nothing as large as a layer, and a table's gradient is sparse.
-    held = 4 * jacobian.size <= context.budget.total // 64
-    if held and affordable_rows(NTK().bind(context)[0].sample):
+    held = 4 * jacobian.size <= problem.budget.nominal.total // 64
+    if held and affordable_rows(NTK().bind(problem).sample):
         return None
-    with jacobian.graph(context.probe) as graph:
+    with jacobian.graph(problem.probe.batch) as graph:
         names = graph.execution_order()
     chosen: list[str] = []
     size = memory = 0
@@ -27,7 +27,7 @@ def affordable_layers(context: Problem) -> list[str] | None:
         height, width = jacobian.shapes[name]
         size += height * width
         memory += 4 * (height * width + sum(side**2 for side in (height, width) if side <= WIDEST))
-        if (size > PARAMETERS or memory > context.budget.total // 32) and any(
+        if (size > PARAMETERS or memory > problem.budget.nominal.total // 32) and any(
             network.named[n].ndim > 1 for n in chosen
         ):
             return _as_layers(network.model, chosen[::-1])

@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..gradients.features import normalised
+from ..gradients import normalised
 from ..kernels import NTK, Kernel
 from ..kernels.base import Sum
 from ..kernels.half import HalfInfluence, affordable_rows
-from ..problem.checkpoints import read_checkpoint
-from ..problem.data import seeded
-from ..problem.network import Weights
-from ..problem.problem import Problem
-from ..tensors import size_of
+from ..problem import Problem, Weights, read_checkpoint
+from ..tensors import seeded, size_of
 from ..tracking.tracker import Tracker
 from .history import History, is_pretrained, spaced
 from .layers import PARAMETERS, affordable_layers
@@ -50,14 +47,14 @@ class Ensemble:
         summary: What is summed besides the final weights, in words.
     """
 
-    def __init__(self, context: Problem, sources: Sources) -> None:
-        self.context, self.tracker, self.history = context, sources.tracker, History(context)
-        self.layers = affordable_layers(context)
-        self.names = context.network.parameter_names(self.layers)
-        inducing = affordable_rows(NTK(self.layers).bind(context)[0].sample)
-        self.rows = min(inducing, max(1, math.isqrt(context.budget.total // 1024)))
+    def __init__(self, problem: Problem, sources: Sources) -> None:
+        self.problem, self.tracker, self.history = problem, sources.tracker, History(problem)
+        self.layers = affordable_layers(problem)
+        self.names = problem.network.parameter_names(self.layers)
+        inducing = affordable_rows(NTK(self.layers).bind(problem).sample)
+        self.rows = min(inducing, max(1, math.isqrt(problem.budget.nominal.total // 1024)))
         self.usual = 2 if self.layers else 12 if inducing >= 1000 else 6 if inducing > 200 else 4
-        if sum(context.network.named[name].numel() for name in self.names) > PARAMETERS:
+        if sum(problem.network.named[name].numel() for name in self.names) > PARAMETERS:
             self.usual = min(self.usual, 4)  # cheap gradients, but every step writes all weights
         self.count = self.usual if sources.replicas is None else sources.replicas
         self.origin, candidates = self._earlier(sources)
@@ -70,20 +67,20 @@ class Ensemble:
 
     def build(self) -> tuple[Kernel, Tensor]:
         """The terms, weighted by their shares, and the size of each example's importance."""
-        context, names = self.context, self.names
+        problem, names = self.problem, self.names
         pretrained = self.tracker is not None and is_pretrained(
             self.origin[name] for name in names if name in self.origin
         )
         train = Replicas(self.history, names, self.origin, pretrained).train
         weights = dict(enumerate([{}, *self.saved]))
         for number in range(self.count):  # after at most four of the model's own, in pairs
-            weights[4 + number] = train(number, context.train.half(4 + number, context.seed))
+            weights[4 + number] = train(number, problem.train.half(4 + number, problem.seed))
         members = self._members(weights)
         own, replicas = members[: 1 + len(self.saved)], members[1 + len(self.saved) :]
 
         stiffness = self._stiffness(own, replicas)
         # An imitated regression model's residuals are its own damage, not the examples' difficulty.
-        if context.loss.link and stiffness > _USUAL_STIFFNESS:
+        if problem.objective.link and stiffness > _USUAL_STIFFNESS:
             imitated = self.history.imitated(names, min(2, self.usual // 2) - len(self.saved))
             own += self._members(dict(enumerate(imitated, len(own))))
         self.summary = (
@@ -111,23 +108,23 @@ class Ensemble:
             middle = [weights for share, weights in shares.items() if 0.05 < share < 0.75]
             return shares.get(0, {}), middle
         chosen = sources.checkpoints[:1] + spaced(sources.checkpoints[1:], 6)
-        read = [read_checkpoint(self.context.network.given, each)[0] for each in chosen]
+        read = [read_checkpoint(self.problem.network.given, each)[0] for each in chosen]
         return read[0] if read else {}, read
 
     def _members(self, weights: dict[int, Weights]) -> list[_Member]:
         """Measures the weights of these halves, in one reading of the training set."""
-        contexts = [self.context.at(each) for each in weights.values()]
-        halves = (self.context.train.half(number, self.context.seed) for number in weights)
-        temperatures = [each.temperature("auto", half) for each, half in zip(contexts, halves)]
-        parts: list[list[Tensor]] = [[] for _ in contexts]
-        for batch in self.context.train.batches(task="Residuals") if weights else ():
-            for context, temperature, found in zip(contexts, temperatures, parts):
-                outputs = context.network(batch)
-                both = [normalised(context.descent(batch, outputs, t))[1] for t in (1, temperature)]
+        problems = [self.problem.at(each) for each in weights.values()]
+        halves = (self.problem.train.half(number, self.problem.seed) for number in weights)
+        temperatures = [each.temperature("auto", half) for each, half in zip(problems, halves)]
+        parts: list[list[Tensor]] = [[] for _ in problems]
+        for batch in self.problem.train.batches(task="Residuals") if weights else ():
+            for problem, temperature, found in zip(problems, temperatures, parts):
+                outputs = problem.network(batch)
+                both = [normalised(problem.descent(batch, outputs, t))[1] for t in (1, temperature)]
                 found.append(torch.stack(both, 1))
         return [
             _Member(
-                weights[half], half, temperature, *self.context.train.gather(torch.cat(found)).T
+                weights[half], half, temperature, *self.problem.train.gather(torch.cat(found)).T
             )
             for half, temperature, found in zip(weights, temperatures, parts)
         ]
@@ -138,7 +135,7 @@ class Ensemble:
         A model that fits its own examples no better than replicas fit new ones has learnt none of
         them in particular. Its influence is then that of a strongly damped fit.
         """
-        train, seed = self.context.train, self.context.seed
+        train, seed = self.problem.train, self.problem.seed
         unseen = [r.residuals[train.half(r.half ^ 1, seed)] for r in replicas if r.weights]
         if not unseen or not (held_out := size_of(torch.cat(unseen))):
             return _USUAL_STIFFNESS
@@ -146,20 +143,19 @@ class Ensemble:
         if len(own) > 1:  # half of the data takes the steps of half of the run
             fit = fit**0.4 * (size_of(torch.cat([m.residuals for m in own[1:]])) / 1.55) ** 0.6
         stiffness = 0.6 + min(fit / held_out / 0.6, 3) ** 6
-        return stiffness if self.context.loss.link else stiffness / 3
+        return stiffness if self.problem.objective.link else stiffness / 3
 
     def _residual_under_fresh_norms(self) -> float:
         """Batch norm's running statistics lag behind training, and hide how well it has fitted."""
-        context, train = self.context, self.context.train
-        norms = Norms(context, self.names)
+        problem, train = self.problem, self.problem.train
+        norms = Norms(problem, self.names)
         if not norms.modules:
             return math.inf
-        chosen, network = train.spread(512), context.network.at(norms.statistics())
+        chosen, network = train.spread(512), norms.training({})
         parts = norms.split(chosen[torch.randperm(len(chosen), generator=seeded(0))])
-        with norms.training():
-            found = [
-                normalised(context.descent(b, network(b)))[1] for b in train.stream(parts, "Norms")
-            ]
+        found = [
+            normalised(problem.descent(b, network(b)))[1] for b in train.stream(parts, "Norms")
+        ]
         return size_of(torch.cat(found))
 
     def _sizes(self, difficulty: Tensor, stiffness: float) -> Tensor:
@@ -167,5 +163,5 @@ class Ensemble:
         power = 1 / (1 + stiffness / 15)
         if self.tracker is None:
             return difficulty ** (1.15 * power)
-        tracked = normalised(self.tracker.importance)[1].to(difficulty)
+        tracked = normalised(self.tracker.importance[self.problem.train.rows])[1].to(difficulty)
         return difficulty ** (0.85 * power) * (tracked / tracked.mean().clamp(min=1e-300)) ** 0.38

@@ -1,13 +1,11 @@
 """Batch norm in a replica, which learns far better from each batch's own statistics."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..problem.network import Weights
-from ..problem.problem import Problem
+from ..problem import Network, Problem, Weights
 
 _KINDS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 _FEWEST, _MOST = 16, 64  # examples that are normalised together
@@ -19,20 +17,18 @@ class Norms:
     There are none where too few examples can share a pass; they then keep their statistics.
     """
 
-    def __init__(self, context: Problem, names: Sequence[str]) -> None:
-        self.size = min(_MOST, context.budget.batch // max(1, 3 * context.activation_bytes))
-        batched = context.independent and not context.train.ragged
-        usable = batched and min(self.size, len(context.train) // 2) >= _FEWEST
+    def __init__(self, problem: Problem, names: Sequence[str]) -> None:
+        self.network = problem.network
+        self.size = min(
+            _MOST, problem.budget.nominal.batch // max(1, 3 * problem.probe.activation_bytes)
+        )
+        batched = problem.probe.independent and not problem.train.ragged
+        usable = batched and min(self.size, len(problem.train) // 2) >= _FEWEST
         self.modules = {
             name: module
-            for name, module in context.network.model.named_modules()
+            for name, module in problem.network.model.named_modules()
             if usable and isinstance(module, _KINDS) and f"{name}.weight" in names
         }
-
-    def statistics(self) -> Weights:
-        """Copies of their buffers, for a replica to overwrite."""
-        named = (module.named_buffers(name) for name, module in self.modules.items())
-        return {name: buffer.clone() for buffers in named for name, buffer in buffers}
 
     def split(self, step: Tensor) -> Sequence[Tensor]:
         """A step's passes, if there are norms: the same for any `batch_size` and on every rank."""
@@ -46,12 +42,10 @@ class Norms:
         real = sizes > 1e-10 * sizes.max()
         return [g if g.ndim > 1 else g * keep for g, keep in zip(gradients, real)]
 
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        """Training mode, with running statistics quick enough for a short run."""
-        with ExitStack() as stack:
-            for module in self.modules.values():
-                for name, value in (("training", True), ("momentum", 0.3)):
-                    stack.callback(setattr, module, name, getattr(module, name))
-                    setattr(module, name, value)
-            yield
+    def training(self, weights: Weights) -> Network:
+        """The network at these weights, with norms that learn fast enough for a short run."""
+        buffers = (module.named_buffers(name) for name, module in self.modules.items())
+        network = self.network.at({**weights, **dict(pair for each in buffers for pair in each)})
+        for name in self.modules:
+            vars(network.module(name)).update(training=True, momentum=0.3)
+        return network

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..curvature.spread import relative_scales
+from ..engine import Engine, Importance, Site, Term, alpha, fitted
 from ..errors import InputError
 from ..explainers.base import Explainer
-from ..explainers.tracking import check_tracker, require_tracker
-from ..gradients.features import normalised
-from ..kernels import Kernel
-from ..kernels.base import State
-from ..problem.batch import Batch
-from ..problem.checkpoints import Checkpoints, list_checkpoints
-from ..problem.problem import integer
+from ..gradients import normalised
+from ..problem import Checkpoints, Problem, integer, list_checkpoints
 from ..tensors import rows
+from ..tracking.checks import check_tracker, require_tracker
 from ..tracking.tracker import Tracker
 from .members import Ensemble, Sources
 
@@ -49,11 +46,46 @@ def recommended(
         raise InputError("Both `tracker` and `checkpoints` were given; pass one, best the tracker.")
     explainer = Recommended(model, train_dataset, "influence", **options)
     explainer._sources = Sources(
-        None if tracker is None else require_tracker(tracker, len(explainer._train)),
+        None if tracker is None else require_tracker(tracker, train_dataset),
         [] if checkpoints is None else list_checkpoints(checkpoints),
         None if replicas is None else integer("replicas", replicas, least=0),
     )
     return explainer
+
+
+@dataclass(frozen=True, eq=False)
+class Residual(Importance):
+    """The tempered residual `r_i = −L′(f(x_i) / T, y_i)`, over `n`.
+
+    Attributes:
+        sizes: By position. With them, `α_i = sizes_i · ‖r_i‖^power · r_i / ‖r_i‖ / n`.
+        local: Whether `f` is at the term's weights, or at the model's own.
+    """
+
+    temperature: float
+    sizes: Tensor | None
+    power: float = 0.0
+    local: bool = True
+
+    def alpha(self, at: Site) -> Tensor:
+        residual = self._residual(at)
+        if self.sizes is not None:
+            direction, own = normalised(residual)
+            residual = direction * (self.sizes[at.positions] * own**self.power)[:, None]
+        return residual / len(at.problem.train)
+
+    def slope(self, at: Site) -> Tensor:
+        """The final loss gradient; for a softmax, turned towards the classes that rivalled then."""
+        final = at.final.slope()
+        if at.problem.measure.link != "softmax" or not at.problem.network.weights:
+            return final
+        return normalised(at.slope())[0] * normalised(final)[1][:, None]
+
+    def own(self, at: Site) -> tuple[Tensor, Tensor]:
+        return (both := self._residual(at) / len(at.problem.train) ** 0.5), both
+
+    def _residual(self, at: Site) -> Tensor:
+        return rows((at if self.local else at.final).descent(self.temperature))
 
 
 class Recommended(Explainer):
@@ -67,72 +99,37 @@ class Recommended(Explainer):
     for a memorised wrong label, does not enter it.
     """
 
-    _saved = ("history", "_local")
-    _local = True
-    _sources: Sources | None = None  # None while a file is being loaded
+    _settings = ("history",)
+    _sources = Sources(None, [], None)  # a loaded one is fitted again from the model alone
     history: str
 
     def __repr__(self) -> str:
-        with self._session():
-            first: Any = self._terms[0]
+        with self._session() as problem:
+            if self._engine is None:
+                ensemble = Ensemble(problem, self._sources)
+                self.history = ensemble.summary
+            first: Any = self._engine.terms[0].kernel if self._engine else ensemble.term()
         return (
             f"recommended(tempered target derivative × Influence({first.curvature!r}), summed over "
             f"the final weights and {self.history}; layers={first.layers or 'all'})"
         )
 
-    def _check(self) -> None:
-        self._context.descent(self._context.probe, self._context.outputs)
-        if self._sources is not None and self._sources.tracker is not None:
-            check_tracker(self._sources.tracker, self._context)
+    def _build(self, problem: Problem) -> Engine:
+        problem.descent(problem.probe.batch, problem.probe.outputs)
+        if self._sources.tracker is not None:
+            check_tracker(self._sources.tracker, problem)
+        ensemble = Ensemble(problem, self._sources)
+        kernel, sizes = ensemble.build()
+        self.history, link = ensemble.summary, problem.objective.link
 
-    def _bind(self) -> list[Kernel]:
-        if self._sources is None:  # from a file; fitting it again starts from the model alone
-            self._sources = Sources(None, [], None)
-            return super()._bind()
-        self._ensemble = Ensemble(self._context, self._sources)
-        self.history = self._ensemble.summary
-        return self._ensemble.term().bind(self._context)
+        def tempered(term: Term) -> Term:
+            temperature = float(term.kernel.state["temperature"])
+            return replace(term, importance=Residual(temperature, sizes if link else None))
 
-    def _complete(self) -> None:
-        self.kernel, sizes = self._ensemble.build()
-        self._terms, self.history = super()._bind(), self._ensemble.summary
-        del self._ensemble
-        self._state = {} if self._context.loss.link is None else {"sizes": sizes}
-
-    def _fit(self) -> State:
-        def unit(term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-            return normalised(self._test_descent(term, batch, outputs))[0]
-
-        queries = partial(self._scorer.embed, direction=unit)
-        examples = partial(self._scorer.embed, direction=self._importance, local=self._local)
-        solvers = [term.precondition for term in self._terms]
-        for term, scale in zip(
-            self._terms, relative_scales(self._train, queries, examples, solvers)
-        ):
-            term.weight *= scale
-        return self._state
-
-    def _residual(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        return rows(self._context.descent(batch, outputs, float(term.state["temperature"])))
-
-    def _importance(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        residual = self._residual(term, batch, outputs)
-        if not self._state:
-            return residual / len(self._train)
-        direction, own = normalised(residual)
-        if "sizes" in self._state:
-            size = self._state["sizes"][batch.indices]
-        else:  # a file that holds no replicas
-            size = own.sqrt() * self._state["difficulty"][batch.indices] ** 0.75
-        return direction * size[:, None] / len(self._train)
-
-    def _test_descent(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        """The final loss gradient; for a softmax, turned towards the classes that rivalled then."""
-        final = self._context.descent(batch, outputs)
-        if self._context.loss.link != "softmax" or not term.context.network.weights:
-            return final
-        then = self._context.descent(batch, term.context.network(batch))
-        return normalised(then)[0] * normalised(final)[1][:, None]
-
-    def _self_influence(self, batch: Batch) -> Tensor:
-        return self._scorer.quadratic(batch, self._residual, self._local) / len(self._train)
+        engine = Engine(problem, [*map(tempered, fitted(problem, kernel, Residual(1, None)))])
+        queries = engine.embedding(lambda at: normalised(at.term.importance.slope(at))[0])
+        solvers = [term.kernel.precondition for term in engine.terms]
+        scales = relative_scales(engine.train, queries, engine.embedding(alpha), solvers)
+        return Engine(
+            problem, [replace(t, scale=t.scale * s) for t, s in zip(engine.terms, scales)]
+        )

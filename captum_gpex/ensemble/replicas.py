@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import NumericalError
-from ..problem.batch import Batch
-from ..problem.data import seeded
-from ..problem.network import Network, Weights
-from ..tensors import at_least_single, close, size_of
+from ..problem import Batch, Network, Weights
+from ..tensors import at_least_single, close, seeded, size_of
 from .history import History, noise_like
 from .norms import Norms
 
@@ -60,12 +58,12 @@ class Replicas:
     def __init__(
         self, history: History, names: list[str], origin: Weights, pretrained: bool
     ) -> None:
-        self.history, self.context = history, history.context
+        self.history, self.problem = history, history.problem
         self.origin = origin if pretrained or history.is_early(origin) else {}
         self.pretrained = pretrained
-        self.final = {name: self.context.network.named[name] for name in names}
-        self.norms = Norms(self.context, names)
-        self.offsets = self._offsets() if self.context.loss.link is None else set()
+        self.final = {name: self.problem.network.named[name] for name in names}
+        self.norms = Norms(self.problem, names)
+        self.offsets = self._offsets() if self.problem.objective.link is None else set()
 
     def train(self, number: int, members: Tensor) -> Weights:
         """The weights of a replica that learnt what the model did, or else none.
@@ -73,7 +71,7 @@ class Replicas:
         A deep network may not get there from noise. It then starts nearer the model's weights and
         takes smaller steps.
         """
-        plan, generator = PLANS[number % len(PLANS)], seeded(self.context.seed, 2 * number + 1)
+        plan, generator = PLANS[number % len(PLANS)], seeded(self.problem.seed, 2 * number + 1)
         for _ in range(_ATTEMPTS):
             with suppress(NumericalError):  # a fault in the data comes up again in scoring
                 weights = self._descend(plan, self._steps(plan, members, generator), generator)
@@ -84,10 +82,10 @@ class Replicas:
 
     def _offsets(self) -> set[str]:
         """The biases that shift all examples' outputs alike. Targets may lie far from zero."""
-        network, names = self.context.network, list(self.final)
+        network, names = self.problem.network, list(self.final)
         gradients = partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
-        with network.in_place(names):
-            outputs = network.forward(self.context.probe)
+        with network.tracking(names):
+            outputs = network.forward(self.problem.probe.batch)
             first, *others = (gradients(row.mean(), list(self.final.values())) for row in outputs)
         return {
             name
@@ -121,14 +119,14 @@ class Replicas:
                 yield final * (plan.keep if "bias" in name else 1), move or 0.75 * size_of(final)
 
     def _descend(self, plan: Plan, steps: list[Tensor], generator: torch.Generator) -> Weights:
-        train, names = self.context.train, list(self.final)
+        train, names = self.problem.train, list(self.final)
         values, moves = zip(*self._start(plan, generator))
-        network = self.context.network.at({**dict(zip(names, values)), **self.norms.statistics()})
+        network = self.norms.training(dict(zip(names, values)))
         groups = [{"params": [value]} for value in values]
         optimizer = torch.optim.Adam(groups, eps=1e-15, fused=network.device.type == "cpu")
         parts = [self.norms.split(step) or train.split(train.own(step)) for step in steps]
         batches = train.stream([part for step in parts for part in step], "Training a replica")
-        with network.in_place(names), self.norms.training():
+        with network.tracking(names):
             for done, step in enumerate(parts):
                 gradients = self._gradients(network, islice(batches, len(step)), values)
                 rate = plan.rate * (_STEPS / len(steps)) ** 0.5 * min(1, 2 - 2 * done / len(steps))
@@ -144,12 +142,13 @@ class Replicas:
         self, network: Network, batches: Iterable[Batch], like: Iterable[Tensor]
     ) -> list[Tensor]:
         """Of the loss summed over all ranks' batches. Adam does not mind the scale."""
-        totals, parameters = [torch.zeros_like(each) for each in like], list(self.final.values())
+        totals = [torch.zeros_like(each) for each in like]
+        parameters = [network.named[name] for name in self.final]
         try:
             for batch in batches:
                 outputs = network.forward(batch)
                 with torch.no_grad():
-                    slope = -self.context.descent(batch, network.checked(outputs, batch))
+                    slope = -self.problem.descent(batch, network.checked(outputs, batch))
                 found = torch.autograd.grad(
                     outputs, parameters, slope.to(outputs), materialize_grads=True
                 )
@@ -157,7 +156,7 @@ class Replicas:
                     total += gradient
         except NumericalError:  # the sum tells the other ranks, so that all give up together
             totals[0].fill_(torch.nan)
-        totals = [self.context.train.total(total) for total in totals]
+        totals = [self.problem.train.total(total) for total in totals]
         if not totals[0].sum().isfinite():
             raise NumericalError("A replica diverged.")
         return self.norms.without_rounding(totals)

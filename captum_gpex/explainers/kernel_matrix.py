@@ -1,18 +1,17 @@
 """Products with the kernel matrix of the training set, by the cheapest route that fits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from ..engine.engine import Scorer, along
+from ..engine import Engine, Term, along
 from ..errors import InputError
-from ..gradients.features import Features
-from ..gradients.store import Store
+from ..gradients import Features, Store
 from ..kernels import Kernel
 from ..posterior import LowRankPosterior
-from ..problem.batch import Batch
+from ..problem import Batch
 from ..tensors import rows, wide
 from .surrogate_solver import Operator, SoftLoss
 
@@ -30,10 +29,10 @@ class KernelMatrix:
         loss: The task's plain loss.
     """
 
-    def __init__(self, scorer: Scorer) -> None:
-        self.scorer, self.context, self.train = scorer, scorer.context, scorer.context.train
-        outputs = [self.context.network(batch) for batch in self.train.batches()]
-        shape, loss = tuple(self.context.outputs.shape[1:]), self.context.loss
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.problem, self.train = engine, engine.problem, engine.train
+        outputs = [self.problem.network(batch) for batch in self.train.batches()]
+        shape, loss = tuple(self.problem.probe.outputs.shape[1:]), self.problem.objective
         if other := {tuple(each.shape[1:]) for each in outputs} - {shape}:
             raise InputError(
                 f"Outputs come in the shapes {shape} and {other.pop()}; a surrogate needs one. Pad "
@@ -47,17 +46,19 @@ class KernelMatrix:
             return self._expand(self._project(a))
         if self._gram is not None:
             return (self._gram @ a.flatten()).view_as(a)
-        weights = [as_row(*pair) for pair in zip(self.scorer.terms, self.weights(a))]
-        parts = [evaluate(self.scorer.terms, weights, batch) for batch in self.train.batches()]
+        weights = [as_row(t.kernel, w) for t, w in zip(self.engine.terms, self.weights(a))]
+        parts = [evaluate(self.engine.terms, weights, batch) for batch in self.train.batches()]
         return self.train.gather(torch.cat(parts))
 
     def weights(self, a: Tensor) -> list[Tensor]:
         """For each term, the flat `w = P Σ_i ψ(x_i, a_i)` for which `K(x, ·) a = ψ(x, ·) · w`."""
         found = []
-        for term in self.scorer.terms:
-            sums = (term.combine(batch, a[batch.indices]) for batch in self.train.batches())
-            total = self.train.total(sum(each.flatten(term.shapes) for each in sums))  # type: ignore[arg-type]
-            found.append(term.precondition(as_row(term, total)).flatten(term.shapes) * term.weight)
+        for term in self.engine.terms:
+            kernel, train = term.kernel, self.train
+            sums = (kernel.combine(b, a[train.positions(b.indices)]) for b in train.batches())
+            total = train.total(sum(each.flatten(kernel.shapes) for each in sums))  # type: ignore[arg-type]
+            solved = kernel.precondition(as_row(kernel, total))
+            found.append(solved.flatten(kernel.shapes) * term.scale)
         return found
 
     def resolvent(self, ridge: float) -> Operator:
@@ -112,51 +113,51 @@ class KernelMatrix:
     @cached_property
     def _features(self) -> Tensor | None:
         def joined(batch: Batch) -> Tensor | None:
-            found = [(term.head_features(batch), term.weight) for term in self.scorer.terms]
+            found = [(term.kernel.head_features(batch), term.scale) for term in self.engine.terms]
             parts = [wide(u) * weight**0.5 for u, weight in found if u is not None]
             if len(parts) < len(found):
                 return None
             return torch.cat([u.expand(-1, max(p.shape[1] for p in parts), -1) for u in parts], 2)
 
-        if (sample := joined(self.context.probe)) is None:
+        if (sample := joined(self.problem.probe.batch)) is None:
             return None
         size = sample[0].nbytes * (2 * len(self.train) + 3 * sample.shape[2])
-        if size > self.context.budget.queries:
+        if size > self.problem.budget.queries:
             return None
         return torch.cat([joined(batch) for batch in self.train.batches()])  # type: ignore[misc]
 
     @cached_property
     def _gram(self) -> Tensor | None:
-        (n, width), scratch = self.targets.shape, self.context.budget.scratch()
+        (n, width), scratch = self.targets.shape, self.problem.budget.scratch()
         if (
             n * width > _GRAM_SIDE
             or width > 16
-            or 32 * (n * width) ** 2 > self.context.budget.queries
+            or 32 * (n * width) ** 2 > self.problem.budget.queries
         ):
             return None
 
         def batches(limit: int) -> Iterator[Batch]:
             return map(self.train.read, torch.arange(n).split(min(limit, self.train.batch_size)))
 
-        embeds = [partial(self.scorer.embed, direction=along(j)) for j in range(width)]
+        embeds = [self.engine.embedding(partial(along, j)) for j in range(width)]
         stores = [Store(self.train, embed, scratch, "Kernel matrix") for embed in embeds]
         gram = self.targets.new_empty(n, width, n, width)
         for i, embed in enumerate(embeds):
             start = 0
-            for block in map(self.scorer.prepared, self.scorer.blocks(batches, embed, n)):
+            for block in map(self.engine.prepared, self.engine.blocks(batches, embed, n)):
                 for j, store in enumerate(stores):
-                    gram[start : start + len(block[0]), i, :, j] = self.scorer.score(block, store)
+                    gram[start : start + len(block[0]), i, :, j] = self.engine.score(block, store)
                 start += len(block[0])
         gram = gram.view(n * width, -1)
         return (gram + gram.T) / 2
 
 
-def as_row(term: Kernel, flat: Tensor) -> Features:
-    """A flat vector in a term's feature space, as features."""
-    like = next(iter(term.sample.factors.values())).tensors[-1]
-    return Features.unflatten(flat, term.shapes, like)
+def as_row(kernel: Kernel, flat: Tensor) -> Features:
+    """A flat vector in a kernel's feature space, as features."""
+    like = next(iter(kernel.sample.factors.values())).tensors[-1]
+    return Features.unflatten(flat, kernel.shapes, like)
 
 
-def evaluate(terms: list[Kernel], weights: list[Features], batch: Batch) -> Tensor:
+def evaluate(terms: Sequence[Term], weights: list[Features], batch: Batch) -> Tensor:
     """The kernel machine with these weights, (examples, outputs)."""
-    return sum(term.evaluate(batch, row) for term, row in zip(terms, weights))  # type: ignore[return-value]
+    return sum(term.kernel.evaluate(batch, row) for term, row in zip(terms, weights))  # type: ignore[return-value]

@@ -3,47 +3,18 @@
 from os import PathLike
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..ensemble.recommended import Recommended
+from ..engine import Engine, named, restored
 from ..errors import InputError, StaleError
-from ..gpex.explainer import GPEX
-from ..gpex.kernel import LearnedKernel
-from ..kernels import NTK, Influence, Kernel, LastLayer
-from ..kernels.base import State, Sum
-from ..kernels.half import HalfInfluence
-from ..kernels.last_layer import Activations
-from ..problem.data import TrainSet
-from ..problem.network import Network
-from ..problem.per_example import LossFunction
-from ..storage import archive
-from ..tensors import close, wide
+from ..kernels.base import Kernel, Sum
+from ..problem import LossFunction, TrainSet, state_of
+from ..storage import archive, format_1
+from ..storage.digest import digest
+from ..tensors import close
 from ..tracking.tracker import Tracker
 from .base import Explainer
-from .surrogate import SurrogateDerivative
-from .target import TargetDerivative
-from .tracin import TracInCP, TracInCPFast
-from .tracking import TrackingRepresenter
-
-_EXPLAINERS: list[type[Explainer]] = [
-    GPEX,
-    Recommended,
-    SurrogateDerivative,
-    TargetDerivative,
-    TracInCP,
-    TracInCPFast,
-    TrackingRepresenter,
-]
-_KERNELS: list[type[Kernel]] = [
-    Activations,
-    HalfInfluence,
-    Influence,
-    LastLayer,
-    LearnedKernel,
-    NTK,
-]
 
 
 def load(
@@ -68,10 +39,11 @@ def load(
         **options: GPEX's own `mapping`; another `batch_size`, `memory_budget` or `distributed`; or
             for a tracker that is to go on, `optimizer` and `scaler`.
     """
-    content = archive.read(path)
-    if Network(model).fingerprint() != content["model"]:
+    content, name = archive.read(path), repr(str(path))
+    old = content["format"] == 1
+    if (format_1.model_digest if old else digest)([*state_of(model).values()]) != content["model"]:
         raise StaleError(
-            f"{str(path)!r} was made for another model, or other weights; expected those it was "
+            f"{name} was made for another model, or other weights; expected those it was "
             "fitted to. Load them into the model first, or fit again."
         )
     if content["class"] == "Tracker":
@@ -80,65 +52,31 @@ def load(
         tracker.load_state_dict(content["state"])
         tracker._ledger.require_match(TrainSet(train_dataset))
         return tracker
-    terms = content["kernel"]
-    if (mapping := options.pop("mapping", None)) is not None:
-        for term in terms:
-            term["settings"].update({"mapping": mapping} if term["settings"].get("mapping") else {})
-    options = content["common"] | options | {"loss_fn": loss_fn, "kernel": kernel or _kernel(terms)}
-    kind = _named(_EXPLAINERS, content["class"], "only this package's explainers can be loaded")
-    explainer = kind._rebuild(model, train_dataset, content["settings"], **options)
-    vars(explainer).update({"test_loss_fn": test_loss_fn} if test_loss_fn else {})
-    if missing := [name for name in content["losses"] if getattr(explainer, name, None) is None]:
-        raise InputError(
-            f"{str(path)!r} was fitted with a custom loss; pass `{missing[0]}=` again."
-        )
-    with explainer._session():
-        _require_same(explainer, content, str(path))
-        device = explainer._network.device
-        states = [term["state"] for term in terms] + [content["state"]]
-        explainer._prepare(states=[_placed(state, device) for state in states])
+    losses = {"loss_fn": loss_fn, "test_loss_fn": test_loss_fn}
+    if missing := [each for each in content["losses"] if losses[each] is None]:
+        raise InputError(f"{name} was fitted with a custom loss; pass `{missing[0]}=` again.")
+    mapping = options.pop("mapping", None)
+    kernel = kernel or Sum([_kernel(term, mapping) for term in content["terms"]])
+    kind = named(Explainer, content["class"], "only this package's explainers can be loaded")
+    options = content["common"] | options | losses
+    explainer = kind._blank(model, train_dataset, kernel, content["settings"], **options)
+    explainer._whole = content.get("whole", True)
+    with explainer._session() as problem:
+        if (format_1.data_digest if old else digest)(problem.train.contents()) != content["data"]:
+            raise StaleError(
+                f"{name} was made for another training set; expected the same examples and labels "
+                "in the same order. Pass that set, or fit again."
+            )
+        samples = explainer._loss_samples(problem)
+        for each, values in content["losses"].items():
+            if not close(samples[each].cpu(), values, 0.02):
+                raise InputError(f"`{each}` is not the loss of {name}; pass that one.")
+        explainer._engine = Engine(problem, restored(problem, kernel, content["terms"]))
     return explainer
 
 
-def _kernel(terms: list[dict[str, Any]]) -> Kernel:
-    parts = []
-    for term in terms:
-        part = _named(_KERNELS, term["class"], "pass that kernel again as `kernel=`")(
-            **term["settings"]
-        )
-        plain = term["weight"] == 1 and not term["checkpoint"]
-        parts.append(part if plain else Sum([part], term["weight"], term["checkpoint"]))
-    return parts[0] if len(parts) == 1 else Sum(parts)
-
-
-def _named(classes: list[Any], name: str, remedy: str) -> Any:
-    for kind in classes:
-        if kind.__name__ == name:
-            return kind
-    raise InputError(f"The file was made with a {name}, whose code it does not hold; {remedy}.")
-
-
-def _require_same(explainer: Explainer, content: dict[str, Any], path: str) -> None:
-    if explainer._train.fingerprint() != content["data"]:
-        raise StaleError(
-            f"{path!r} was made for another training set; expected the same examples and labels in "
-            "the same order. Pass that set, or fit again."
-        )
-    saved = [(term["class"], term["weight"]) for term in content["kernel"]]
-    if (given := [(archive.class_name(t), t.weight) for t in explainer._terms]) != saved:
-        raise InputError(f"`kernel` has the terms {given}; pass the one that was saved: {saved}.")
-    losses = explainer._loss_samples()
-    for name, values in content["losses"].items():
-        if not close(losses[name].cpu(), values, 0.02):
-            raise InputError(
-                f"`{name}` is not the loss that {path!r} was fitted with; pass that one."
-            )
-
-
-def _placed(state: State, device: torch.device) -> State:
-    def place(tensor: Tensor) -> Tensor:
-        return tensor.to(
-            wide(torch.empty(0, device=device)).device if tensor.dtype == torch.float64 else device
-        )
-
-    return {name: place(tensor) for name, tensor in state.items()}
+def _kernel(term: dict[str, Any], mapping: Any) -> Kernel:
+    saved = term["kernel"]
+    own = {"mapping": mapping} if mapping is not None and saved["settings"].get("mapping") else {}
+    kind = named(Kernel, saved["class"], "pass that kernel again as `kernel=`")
+    return Sum([kind(**saved["settings"] | own)], term["scale"], term["weights"])

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.queries import Queries
-from ..problem.batch import Batch
+from ..engine import Engine, Queries
+from ..problem import CLASSES, FLAGS, Batch, task_of
 from ..tensors import at_least_single, rows, wide
 from .base import Explainer
 
@@ -46,30 +46,31 @@ class KernelMachine(Explainer):
 
     def predict(self, inputs: Any) -> Tensor:
         """The kernel machine's outputs, (queries, outputs), for inputs as in `attribute`."""
-        with self._session():
-            queries = Queries(self._context, inputs, labelled=False)
-            self._prepare()
-            return torch.cat([self._predict(batch) for batch in queries.batches()]).to(self._dtype)
+        with self._session() as problem:
+            queries, engine = Queries(problem, inputs, labelled=False), self._fitted(problem)
+            parts = [self._predict(engine, batch) for batch in engine.batches(queries)]
+            return torch.cat(parts).to(problem.dtype)
 
     def fidelity(self, dataset: Any) -> Fidelity:
         """Compares the kernel machine with the model on a held-out data set, loader or batch."""
-        with self._session():
-            queries = Queries(self._context, dataset, labelled=None)
-            self._prepare()
-            parts = [(*self._compared(batch), batch.labels) for batch in queries.batches()]
+        with self._session() as problem:
+            queries, engine = Queries(problem, dataset, labelled=None), self._fitted(problem)
+            parts = [(*self._compared(engine, b), b.labels) for b in engine.batches(queries)]
         columns: list[Any] = [c[0] if c[0] is None else torch.cat(c).cpu() for c in zip(*parts)]
         return _fidelity(*columns)
 
     @abstractmethod
-    def _predict(self, batch: Batch) -> Tensor:
+    def _predict(self, engine: Engine, batch: Batch) -> Tensor:
         """The kernel machine's outputs, (examples, outputs)."""
 
-    def _compared(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    def _compared(
+        self, engine: Engine, batch: Batch
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """The explained outputs and the kernel machine's, then the two that decisions rest on.
 
         The pairs differ only where a submodule is explained. None: no decision rests on it.
         """
-        outputs, predictions = self._network(batch), self._predict(batch)
+        outputs, predictions = engine.problem.network(batch), self._predict(engine, batch)
         return rows(outputs), predictions, outputs, predictions.view(outputs.shape)
 
 
@@ -103,14 +104,7 @@ def _fidelity(
 def _decision(outputs: Tensor, labels: Tensor | None) -> Callable[[Tensor], Tensor] | None:
     """How outputs become decisions, as far as the labels tell; None for a regression."""
     if labels is None:
-        several = outputs.ndim == 2 and outputs.shape[1] > 1
-        return (lambda values: values.argmax(1)) if several else None
-    if labels.numel() < outputs.numel():
-        axis = 1 if outputs.ndim == 2 or labels.shape[1:] == outputs.shape[2:] else -1
-        return (lambda values: values.argmax(axis)) if (labels == labels.long()).all() else None
-    if labels.numel() > outputs.numel() or not ((labels == 0) | (labels == 1)).all():
-        return None
-    if outputs[0].numel() > 1 and (rows(labels).sum(1) == 1).all():
-        return lambda values: rows(values).argmax(1)
-    threshold = 0.5 if outputs.min() >= 0 and outputs.max() <= 1 else 0.0
-    return lambda values: values > threshold
+        return CLASSES.decide if outputs.ndim == 2 and outputs.shape[1] > 1 else None
+    if (task := task_of(outputs, labels)) is FLAGS and outputs.min() >= 0 and outputs.max() <= 1:
+        return lambda probabilities: probabilities > 0.5
+    return task.decide

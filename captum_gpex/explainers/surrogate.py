@@ -1,19 +1,31 @@
 """The surrogate derivative: the dual weights of a kernel machine fitted to the model."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ..engine import Engine, Importance, Site, fitted
 from ..kernels import NTK, Features, Kernel
-from ..kernels.base import State
-from ..problem.batch import Batch
-from ..problem.problem import positive
+from ..problem import Batch, Problem, positive
 from ..tensors import rows, wide
 from .kernel_matrix import KernelMatrix, as_row, evaluate
 from .machine import KernelMachine
 from .surrogate_solver import solve
+from .target import Descent
+
+
+@dataclass(frozen=True, eq=False)
+class Dual(Importance):
+    """A kernel machine's `α` by position, and its flat `weights` in the term's feature space."""
+
+    values: Tensor
+    weights: Tensor
+
+    def alpha(self, at: Site) -> Tensor:
+        return self.values[at.positions]
 
 
 class SurrogateDerivative(KernelMachine):
@@ -32,7 +44,7 @@ class SurrogateDerivative(KernelMachine):
             `Explainer`, also for the other arguments.
     """
 
-    _saved = ("l2", "tolerance")
+    _settings = ("l2", "tolerance")
 
     def __init__(
         self,
@@ -47,36 +59,34 @@ class SurrogateDerivative(KernelMachine):
         super().__init__(model, train_dataset, kernel, **options)
         self.l2, self.tolerance = positive("l2", l2), positive("tolerance", tolerance)
 
-    def _check(self) -> None:
-        self._context.loss  # noqa: B018
-
-    def _fit(self) -> State:
-        matrix = KernelMatrix(self._scorer)
+    def _build(self, problem: Problem) -> Engine:
+        link = problem.objective.link
+        engine = Engine(problem, fitted(problem, self.kernel, Descent()))
+        matrix, train = KernelMatrix(engine), engine.train
         offset = torch.zeros_like(matrix.targets)
-        if self._linearised():
-            offset = self._train.gather(torch.cat([self._offset(b) for b in self._train.batches()]))
+        if _is_linearised(engine):
+            offset = train.gather(torch.cat([_offset(engine, b) for b in train.batches()]))
         # Away from the squared loss, a tenth of the bound is nearer the typical curvature.
-        typical = matrix.loss.steepness() / (10 if matrix.loss.link else 1)
-        resolvent = matrix.resolvent(len(self._train) * self.l2 / typical)
-        problem = matrix.loss, matrix.targets, offset, self.l2, self.tolerance
-        importance = solve(matrix, resolvent, matrix.newton(self.l2), *problem)
-        weights = {f"weights {i}": each for i, each in enumerate(matrix.weights(importance))}
-        return {"importance": importance, **weights}
+        typical = matrix.loss.steepness() / (10 if link else 1)
+        solvers = matrix.resolvent(len(train) * self.l2 / typical), matrix.newton(self.l2)
+        values = solve(
+            matrix, *solvers, matrix.loss, matrix.targets, offset, self.l2, self.tolerance
+        )
+        pairs = zip(engine.terms, matrix.weights(values))
+        return Engine(problem, [replace(term, importance=Dual(values, w)) for term, w in pairs])
 
-    def _importance(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        return self._state["importance"][batch.indices]
+    def _predict(self, engine: Engine, batch: Batch) -> Tensor:
+        terms: Any = engine.terms
+        values = evaluate(terms, [as_row(t.kernel, t.importance.weights) for t in terms], batch)
+        return values + _offset(engine, batch) if _is_linearised(engine) else values
 
-    def _predict(self, batch: Batch) -> Tensor:
-        weights = [as_row(t, self._state[f"weights {i}"]) for i, t in enumerate(self._terms)]
-        values = evaluate(self._terms, weights, batch)
-        return values + self._offset(batch) if self._linearised() else values
 
-    def _linearised(self) -> bool:
-        return [type(term) for term in self._terms] == [NTK]
+def _is_linearised(engine: Engine) -> bool:
+    return [type(term.kernel) for term in engine.terms] == [NTK]
 
-    def _offset(self, batch: Batch) -> Tensor:
-        term = self._terms[0]
-        network = term.context.network
-        with network.in_place():
-            theta = Features.of({name: network.named[name][None] for name in term.shapes})
-        return rows(wide(network(batch))) - term.evaluate(batch, theta)
+
+def _offset(engine: Engine, batch: Batch) -> Tensor:
+    kernel = engine.terms[0].kernel
+    network = kernel.context.network
+    theta = Features.of({name: network.named[name][None] for name in kernel.shapes})
+    return rows(wide(network(batch))) - kernel.evaluate(batch, theta)

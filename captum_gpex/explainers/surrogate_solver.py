@@ -1,5 +1,7 @@
 """Fits a kernel machine to the model's outputs, given only products with the kernel matrix."""
 
+__lazy_modules__ = ["scipy.optimize"]
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from ..errors import NumericalError
 ITERATIONS = 3000
 _MEMORY = 100
 
-Operator = Callable[[Tensor], Tensor]
+type Operator = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,28 @@
 """The target derivative: each example's loss gradient at the trained model."""
 
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ..engine import Engine, Importance, Site, fitted
 from ..kernels import Kernel
-from ..kernels.base import State
-from ..problem.batch import Batch
-from ..problem.problem import Temperature, check_temperature
+from ..problem import Problem, Temperature, check_temperature
 from .base import Explainer
+
+
+@dataclass(frozen=True, eq=False)
+class Descent(Importance):
+    """`α_i = −L′(f(x_i) / T, y_i) / n`, at the model's own weights."""
+
+    temperature: float = 1.0
+
+    def alpha(self, at: Site) -> Tensor:
+        return at.final.descent(self.temperature) / len(at.problem.train)
+
+    def own(self, at: Site) -> tuple[Tensor, Tensor]:
+        return super().own(at) if self.temperature == 1 else (self.slope(at), self.alpha(at))
 
 
 class TargetDerivative(Explainer):
@@ -24,7 +36,7 @@ class TargetDerivative(Explainer):
             `Explainer`, also for the other arguments.
     """
 
-    _saved = ("temperature",)
+    _settings = ("temperature",)
 
     def __init__(
         self,
@@ -38,18 +50,6 @@ class TargetDerivative(Explainer):
         super().__init__(model, train_dataset, kernel, **options)
         self.temperature = check_temperature(temperature)
 
-    def _check(self) -> None:
-        self._context.descent(self._context.probe, self._context.outputs)
-
-    def _fit(self) -> State:
-        temperature = self._context.temperature(self.temperature)
-        return {"temperature": torch.tensor(temperature, dtype=torch.float64)}
-
-    def _importance(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        temperature = float(self._state["temperature"])
-        return self._context.descent(batch, outputs, temperature) / len(self._train)
-
-    def _self_influence(self, batch: Batch) -> Tensor:
-        if self._state["temperature"] == 1:
-            return super()._self_influence(batch)
-        return self._scorer.bilinear(batch, self._test_descent, self._importance)
+    def _build(self, problem: Problem) -> Engine:
+        importance = Descent(problem.temperature(self.temperature))
+        return Engine(problem, fitted(problem, self.kernel, importance))

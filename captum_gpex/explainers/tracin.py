@@ -1,46 +1,51 @@
 """Captum's TracIn classes on this package's engine."""
 
-from functools import partial
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..engine.engine import summed
-from ..engine.queries import Queries
-from ..kernels import NTK, Features, Kernel
-from ..kernels.base import AtCheckpoints
+from ..engine import Engine, Importance, Queries, Site, Term, alpha, fitted, summed
+from ..kernels import NTK, Features
+from ..kernels.base import AtCheckpoints, Sum
 from ..kernels.last_layer import Activations
-from ..problem.batch import Batch
-from ..problem.checkpoints import Checkpoints, LoadFunction, load_checkpoint, natural_order
-from ..problem.objective import Loss
-from ..problem.per_example import LossFunction
+from ..problem import (
+    Checkpoints,
+    Layer,
+    LoadFunction,
+    LossFunction,
+    Network,
+    Problem,
+    integer,
+    load_checkpoint,
+    natural_order,
+)
 from ..tensors import wide
 from .base import Explainer
 
 
+@dataclass(frozen=True, eq=False)
+class Gradient(Importance):
+    """Minus the loss gradient at the term's own weights, for queries too."""
+
+    def alpha(self, at: Site) -> Tensor:
+        return at.descent()
+
+    def slope(self, at: Site) -> Tensor:
+        return at.slope()
+
+    def own(self, at: Site) -> tuple[Tensor, Tensor]:
+        return (both := at.descent()), both
+
+
 class _TracIn(Explainer):
-    """`Σ_c η_c ∇L(x) · ∇L(x_i)` over checkpoints `c`: a sum of target-derivative explainers."""
+    """`Σ_c η_c ∇L(x) · ∇L(x_i)` over checkpoints `c`."""
 
-    _local = _local_queries = True
-    _literal = False  # see `Loss`
-    test_loss_fn: LossFunction | None = None
-
-    def __init__(
-        self,
-        model: nn.Module,
-        train_dataset: Dataset | DataLoader,
-        kernel: AtCheckpoints,
-        loss_fn: LossFunction | None,
-        batch_size: int | None,
-        test_loss_fn: LossFunction | None,
-    ) -> None:
-        # The batch size changes no score, so Captum's default of one need not be slow.
-        size = None if batch_size == 1 else batch_size
-        super().__init__(model, train_dataset, kernel, loss_fn=loss_fn, batch_size=size)
-        self.test_loss_fn, self.checkpoints_load_func = test_loss_fn, kernel.load
-        self.checkpoints = kernel.checkpoints
+    checkpoints_load_func: LoadFunction = staticmethod(load_checkpoint)
+    _checkpoints: list[Any] = []  # a loaded explainer has their weights in its kernel  # noqa: RUF012
 
     @property
     def checkpoints(self) -> list[Any]:
@@ -49,7 +54,8 @@ class _TracIn(Explainer):
 
     @checkpoints.setter
     def checkpoints(self, checkpoints: Checkpoints) -> None:
-        self._checkpoints, self._fitted = natural_order(checkpoints), None
+        with self._lock:
+            self._checkpoints, self._engine = natural_order(checkpoints), None
 
     def self_influence(
         self,
@@ -60,40 +66,24 @@ class _TracIn(Explainer):
         """`Σ_c η_c ‖∇L(x_i)‖²`. The order of the loops changes neither values nor speed here."""
         return super().self_influence(inputs, show_progress)
 
-    def _bind(self) -> list[Kernel]:
-        if isinstance(self.kernel, AtCheckpoints):  # a loaded explainer holds the weights instead
-            inner, load = self.kernel.kernel, self.checkpoints_load_func
-            self.kernel = AtCheckpoints(inner, self._checkpoints, load)
-        return super()._bind()
+    def _take(self, checkpoints: Checkpoints, load: LoadFunction, batch_size: int | None) -> None:
+        self.checkpoints, self.checkpoints_load_func = checkpoints, load
+        # The batch size changes no score, so Captum's default of one need not be slow.
+        self.batch_size = None if batch_size in (1, None) else integer("batch_size", batch_size)
 
-    def _stamp(self) -> tuple:
-        stamp = super()._stamp()
-        if stamp != self._fitted:  # as in Captum, the model's own weights may change between calls
-            self._fitted = None
-        return stamp
+    def _session(
+        self, show_progress: bool = False, thorough: bool = False, renew: bool = False
+    ) -> Any:
+        """As in Captum, the model's own weights and the data may change between calls."""
+        return super()._session(show_progress, thorough, renew=True)
 
-    def _check(self) -> None:
-        context = self._context
-        build = partial(
-            Loss,
-            outputs=context.outputs,
-            labels=context.probe.require_labels(),
-            literal=self._literal,
-        )
-        self._loss = self._default_loss(build) if self.loss_fn is None else build(self.loss_fn)
-        self._test_loss = self._loss if self.test_loss_fn is None else build(self.test_loss_fn)
-
-    def _default_loss(self, build: Any) -> Loss:
-        return self._context.loss
-
-    def _importance(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        return self._context.descent(batch, outputs, loss=self._loss)
-
-    def _test_descent(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        return self._context.descent(batch, outputs, loss=self._test_loss)
-
-    def _self_influence(self, batch: Batch) -> Tensor:
-        return self._scorer.quadratic(batch, self._importance, local=True)
+    def _build(self, problem: Problem) -> Engine:
+        kernel = self.kernel
+        if self._checkpoints:
+            while isinstance(kernel, Sum):
+                kernel = kernel.kernels[0]
+            kernel = AtCheckpoints(kernel, self._checkpoints, self.checkpoints_load_func)
+        return Engine(problem, fitted(problem, kernel, Gradient()))
 
 
 class TracInCP(_TracIn):
@@ -121,33 +111,26 @@ class TracInCP(_TracIn):
         test_loss_fn: LossFunction | None = None,
         sample_wise_grads_per_batch: bool = False,
     ) -> None:
-        kernel = AtCheckpoints(
-            NTK(layers, frozen=layers is not None), checkpoints, checkpoints_load_func
-        )
-        super().__init__(model, train_dataset, kernel, loss_fn, batch_size, test_loss_fn)
+        kernel = NTK(layers, frozen=layers is not None)
+        super().__init__(model, train_dataset, kernel, loss_fn=loss_fn, test_loss_fn=test_loss_fn)
+        self._take(checkpoints, checkpoints_load_func, batch_size)
 
     def compute_intermediate_quantities(self, inputs: Any, aggregate: bool = False) -> Tensor:
         """Each example's loss gradients at all checkpoints, times the rates, end to end."""
-        with self._session():
-            queries = Queries(self._context, inputs, labelled=True)
-            self._prepare()
-            size = (1 if aggregate else queries.count) * sum(t.jacobian.size for t in self._terms)  # type: ignore[attr-defined]
-            self._context.budget.require(
-                size * self._dtype.itemsize, "The gradients", "Pass fewer inputs"
-            )
-            blocks = (
-                self._scorer.embed(b, self._importance, local=True) for b in queries.batches()
-            )
+        with self._session() as problem:
+            queries, engine = Queries(problem, inputs, labelled=True), self._fitted(problem)
+            width = sum(math.prod(s) for term in engine.terms for s in term.kernel.shapes.values())
+            size = (1 if aggregate else queries.count) * width * engine.dtype.itemsize
+            problem.budget.require(size, "The gradients", "Pass fewer inputs")
+            blocks = map(engine.embedding(alpha), engine.batches(queries))
             parts = [
-                torch.cat(
-                    [_gradients(*pair).to(self._dtype) for pair in zip(self._terms, block)], 1
-                )
+                torch.cat([g.to(engine.dtype) for g in map(_gradients, engine.terms, block)], 1)
                 for block in ([summed(blocks)] if aggregate else blocks)
             ]
             return torch.cat(parts)
 
-    def _default_loss(self, build: Any) -> Loss:
-        return build(lambda outputs, labels: outputs)
+    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
+        return super()._pose(loss_fn=self.loss_fn or _outputs)
 
 
 class TracInCPFast(_TracIn):
@@ -158,8 +141,6 @@ class TracInCPFast(_TracIn):
         vectorize: Accepted from Captum; the work is always vectorised. For the other arguments
             see `TracInCP`.
     """
-
-    _literal = True
 
     def __init__(
         self,
@@ -173,19 +154,25 @@ class TracInCPFast(_TracIn):
         test_loss_fn: LossFunction | None = None,
         vectorize: bool = False,
     ) -> None:
-        kernel = AtCheckpoints(
-            Activations(final_fc_layer, inputs=True), checkpoints, checkpoints_load_func
-        )
-        super().__init__(model, train_dataset, kernel, loss_fn, batch_size, test_loss_fn)
-        self.final_fc_layer = self._network.module(final_fc_layer)
+        kernel = Activations(final_fc_layer, inputs=True)
+        super().__init__(model, train_dataset, kernel, loss_fn=loss_fn, test_loss_fn=test_loss_fn)
+        self._take(checkpoints, checkpoints_load_func, batch_size)
+        self.final_fc_layer = Network(model, live=True).module(final_fc_layer)
+
+    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
+        return super()._pose(literal=True)
 
 
-def _gradients(term: Any, descent: Features) -> Tensor:
+def _outputs(outputs: Tensor, labels: Tensor) -> Tensor:
+    return outputs
+
+
+def _gradients(term: Term, descent: Features) -> Tensor:
     """The loss gradients times the term's rate, flattened as the parameters are."""
     parts = [
         descent.factors[name].shaped(parameter.shape).reshape(len(descent), -1)
         if name in descent.factors
         else parameter.new_zeros(len(descent), parameter.numel())
-        for name, parameter in term.jacobian.parameters.items()
+        for name, parameter in term.kernel.jacobian.parameters.items()  # type: ignore[attr-defined]
     ]
-    return wide(torch.cat(parts, 1)) * (-term.weight * descent.scale[:, None])
+    return wide(torch.cat(parts, 1)) * (-term.scale * descent.scale[:, None])

@@ -1,6 +1,6 @@
 """The paper's trainable mapping: a backbone, then a branch of two convolutions for each head."""
 
-from __future__ import annotations
+__lazy_modules__ = ["torchvision"]
 
 import copy
 import difflib
@@ -8,11 +8,11 @@ from itertools import takewhile
 from typing import Any
 
 import torch
+import torchvision
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..problem.batch import Batch
-from ..problem.network import Network, output_tensor
+from ..problem import Batch, Network, output_tensor
 from ..tensors import at_least_single
 
 _WIDTH = 32  # channels between a branch's two convolutions
@@ -79,12 +79,10 @@ class Branched(nn.Module):
                 tensor = tensor.repeat_interleave(3, 1)
             return tensor.to(dtype if tensor.is_floating_point() else None, copy=True)
 
-        return output_tensor(Network(self.trunk)._run(batch.map(prepare)))
+        return output_tensor(Network(self.trunk, live=True).run(batch.map(prepare)))
 
 
 def _named(name: str) -> nn.Module:
-    import torchvision.models  # takes a second, which only this choice should pay
-
     names = torchvision.models.list_models(torchvision.models)
     if name not in names:
         raise InputError(

@@ -1,33 +1,52 @@
 """GPEX: a Gaussian process for each output of a module, with a kernel learned to match it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..engine import ranking
-from ..engine.queries import Queries, Target, Targets
-from ..engine.ranking import TopK
+from ..engine import Engine, Importance, Queries, Site, Target, Targets, Term, TopK
 from ..errors import InputError
 from ..explainers.machine import KernelMachine
-from ..kernels.base import Kernel, State
 from ..posterior import LowRankPosterior, Prediction
-from ..problem.batch import Batch
-from ..problem.network import Layer, Network
-from ..problem.problem import integer, positive
+from ..problem import Batch, Layer, Network, Problem, TrainSet, integer, positive
 from ..tensors import at_least_single, rows, wide
 from .joint import JointLoss
 from .kernel import LearnedKernel
 from .learning import inducing_points, learn
 from .neighbors import nearest, paired
-from .pipeline import Pipeline, substituted
+from .pipeline import substituted
 from .training import Training, varying
+
+
+@dataclass(frozen=True, eq=False)
+class Observed(Importance):
+    """The explained outputs of the `inducing` examples, by index or all, and zero for the rest."""
+
+    inducing: Tensor | None
+
+    def alpha(self, at: Site) -> Tensor:
+        values = rows(at_least_single(at.outputs))
+        if (bounds := at.term.kernel.state.get("mapping.bounds")) is not None:
+            values = values.clamp(*bounds.to(values))  # a gross outlier would tilt every prediction
+        return values * self.marks(at.batch.indices)[:, None].to(values.device)
+
+    def slope(self, at: Site) -> Tensor:
+        kernel: Any = at.term.kernel
+        if kernel.layer is None:
+            return at.slope()
+        return kernel.pipeline.descent(at.batch, at_least_single(at.outputs))
+
+    def own(self, at: Site) -> tuple[Tensor, Tensor]:
+        return (both := self.slope(at) / len(at.problem.train) ** 0.5), both
+
+    def marks(self, indices: Tensor) -> Tensor:
+        """Which of these examples are inducing ones."""
+        return indices >= 0 if self.inducing is None else torch.isin(indices, self.inducing)
 
 
 class GPEX(KernelMachine):
@@ -38,7 +57,8 @@ class GPEX(KernelMachine):
 
         attribute(x, h)[i] = u_h(x)ᵀ A⁻¹ u_h(x_i) · v_ih
 
-    These scores sum to the posterior mean. The paper's explanation is `neighbors`.
+    These scores sum to the posterior mean. The paper's explanation is `neighbors`, which ranks the
+    inducing points by `u_h(x)·u_h(x_i)`.
 
     Args:
         layer: The submodule to explain, by name or as a module; by default the whole model. Each
@@ -60,7 +80,7 @@ class GPEX(KernelMachine):
     """
 
     kernel: LearnedKernel
-    _saved = ("inducing",)
+    _settings = ("inducing",)
 
     def __init__(
         self,
@@ -86,11 +106,11 @@ class GPEX(KernelMachine):
         self.training = training or Training()
         if mapping is None:
             self.training.refuse_paper_settings()
-        self._layer = None if layer is None else Network(model).name(layer) or None
+        self.layer = None if layer is None else Network(model, live=True).name(layer) or None
         self.mapping, self.dim = mapping, int(dim)
         self.noise = positive("noise", noise)
-        super().__init__(model, train_dataset, self._new_kernel(None), **options)
-        self.inducing = inducing_points(inducing, len(self._train), self.seed)
+        super().__init__(model, train_dataset, self._new_kernel(), **options)
+        self.inducing = inducing_points(inducing, TrainSet(train_dataset), self.seed)
 
     def posterior(self, inputs: Any) -> Prediction:
         """The posterior `(mean, variance)`, each (queries, heads), for inputs as in `attribute`.
@@ -98,26 +118,9 @@ class GPEX(KernelMachine):
         The variance is that of the function, without the noise. It is never negative, and grows
         where the model's features are unlike those of the training set.
         """
-        with self._session():
-            queries = Queries(self._context, inputs, labelled=False)
-            self._prepare()
-            return Prediction(*map(torch.cat, zip(*map(self._posterior, queries.batches()))))
-
-    def neighbors(self, inputs: Any, k: int = 10, target: Target = None) -> TopK:
-        """The inducing points with the largest `u_h(x)·u_h(x_i)`, which is 1 at most.
-
-        Args:
-            inputs: As in `attribute`.
-            k: How many to return.
-            target: The head `h`, as in `attribute`.
-        """
-        ranking.check_k(k)
-        with self._session():
-            queries = Queries(self._context, inputs, labelled=False)
-            wanted, k = Targets(target, queries.count), min(k or 2**62, len(self._points()))
-            self._require_room(queries.count, k)
-            self._prepare(queries, lambda term, batch, outputs: wanted.one_hot(batch, outputs))
-            return nearest(self._term, queries, wanted, self._store, self._mask, k)
+        with self._session() as problem:
+            queries, engine = Queries(problem, inputs, labelled=False), self._fitted(problem)
+            return Prediction(*map(torch.cat, zip(*map(self._posterior, engine.batches(queries)))))
 
     def similarity(self, inputs: Any, other: Any, target: Target = None) -> Tensor:
         """`u_h(x)·u_h(z)` for each row `x` of `inputs` and the same, or only, row `z` of `other`.
@@ -126,109 +129,107 @@ class GPEX(KernelMachine):
         by default the largest output for `x`.
         """
         differentiable = torch.is_grad_enabled()
-        with self._session():
-            self._prepare()
-            values = []
+        with self._session() as problem:
+            pairs = paired(self._fitted(problem), inputs, other, target)
             with torch.set_grad_enabled(differentiable):
-                for batch, heads, partner in paired(self._term, inputs, other, target):
-                    values.append((self._term.head(batch, heads) * partner).sum(1))
-                return torch.cat(values)
+                return torch.cat(
+                    [(self._learned.head(b, heads) * u).sum(1) for b, heads, u in pairs]
+                )
 
     def substituted(self) -> AbstractContextManager[None]:
         """A context in which the model runs with the posterior mean as `layer`'s output."""
-        return substituted(self._ready()._network, self.predict)
+        return substituted(self.model, self._ready().layer or "", self.predict)
 
     def joint_loss(self) -> JointLoss:
         """A loss that draws the module towards the processes as they are now; see `JointLoss`."""
-        return JointLoss(self._ready()._term)
+        return JointLoss(self._ready())
 
     @property
     def history(self) -> Tensor:
         """A row for each check in training: the step, and the mean held-out correlation."""
-        return self._ready()._term.state["history"].clone()
+        return self._ready().state["history"].clone()
 
     @property
     def constant_heads(self) -> Tensor:
         """The heads whose value is the same for every inducing point."""
-        return (~varying(self._ready()._state["range"])).nonzero()[:, 0]
+        return (~varying(self._ready().state["range"])).nonzero()[:, 0]
 
     def __repr__(self) -> str:
         mapping = (
             self.mapping if isinstance(self.mapping, str | None) else type(self.mapping).__name__
         )
+        points = TrainSet(self.train_dataset) if self.inducing is None else self.inducing
         return (
-            f"GPEX(layer={self._layer!r}, mapping={mapping!r}, dim={self.dim}, "
-            f"noise={self.noise:g}, inducing={len(self._points())})"
+            f"GPEX(layer={self.layer!r}, mapping={mapping!r}, dim={self.dim}, "
+            f"noise={self.noise:g}, inducing={len(points)})"
         )
 
-    def _ready(self) -> Self:
+    @property
+    def _learned(self) -> LearnedKernel:
+        return self._engine.terms[0].kernel  # type: ignore[union-attr,return-value]
+
+    def _ready(self) -> LearnedKernel:
         """Fits if that is still to do, and refuses a model that has changed since."""
-        with self._session():
-            self._prepare()
-        return self
+        with self._session() as problem:
+            self._fitted(problem)
+            return self._learned
 
-    def _points(self) -> Tensor:
-        return torch.arange(len(self._train)) if self.inducing is None else self.inducing
+    def _new_kernel(self) -> LearnedKernel:
+        return LearnedKernel(self.layer, self.mapping, self.dim, self.noise)
 
-    def _new_kernel(self, fitted_on: str | None) -> LearnedKernel:
-        return LearnedKernel(self._layer, self.mapping, self.dim, self.noise, fitted_on=fitted_on)
+    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
+        return super()._pose(self.layer)
 
-    def _bind(self) -> list[Kernel]:
-        self.kernel = self._new_kernel(self._network.fingerprint())
-        self._term: LearnedKernel = self.kernel.whitened().bind(self._context)[0]  # type: ignore[assignment]
-        self._term.learn = partial(learn, self._term, self._points(), self.training)
-        self._mask = torch.zeros(len(self._train), dtype=torch.bool).index_fill(
-            0, self._points(), 1
-        )
-        self._pipeline = Pipeline(self._context)
-        return [self._term]
-
-    def _importance(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        values = rows(at_least_single(outputs))
-        if (bounds := self._term.state.get("mapping.bounds")) is not None:
-            values = values.clamp(*bounds.to(values))  # a gross outlier would tilt every prediction
-        return values * self._mask[batch.indices, None].to(outputs.device)
-
-    def _fit(self) -> State:
-        """Conditions on the inducing points, in the pass that also keeps their features."""
-        dim, device = self._term.sample.shapes["heads"][1], self._network.device
-        posterior = LowRankPosterior.empty(self._term.heads, dim, self.noise, device)
+    def _build(self, problem: Problem) -> Engine:
+        """Learns the mapping, then conditions it in the pass that also keeps the features."""
+        importance, train, self.kernel = Observed(self.inducing), problem.train, self._new_kernel()
+        if not (marked := importance.marks(train.rows)).any():
+            raise InputError("The loader's sampler gives none of `inducing`; choose some it gives.")
+        kernel: Any = self.kernel.whitened().bind(problem)
+        kernel.restore(learn(kernel, marked.nonzero()[:, 0], self.training))
+        engine, dim = Engine(problem, [Term(kernel, importance)]), kernel.shapes["heads"][1]
+        posterior = LowRankPosterior.empty(kernel.heads, dim, self.noise, problem.network.device)
         posterior = LowRankPosterior(posterior.outer, posterior.moment, self.noise)
         top = torch.full_like(posterior.moment[:, :1].T, -torch.inf).repeat(2, 1)
-        for indices, (features,) in self._store:
-            kept, factor = self._mask[indices], features.factors["heads"]
+        for positions, (features,) in engine.store:
+            kept, factor = marked[positions], features.factors["heads"]
             v = (wide(factor.v) * features.scale[:, None])[kept]  # type: ignore[attr-defined]
             posterior = posterior.add(factor.u[kept], v.to(factor.u))  # type: ignore[attr-defined]
             top = torch.cat([top[None], torch.stack([-v, v], 1)]).amax(0)
-        sums = {name: self._train.total(getattr(posterior, name)) for name in ("outer", "moment")}
-        self._term.condition(sums)
-        low, high = self._train.gather(top[None]).amax(0)
-        return {"range": torch.stack([-low, high])}
+        kernel.condition(
+            {name: train.total(getattr(posterior, name)) for name in ("outer", "moment")}
+        )
+        low, high = train.gather(top[None]).amax(0)
+        kernel.state["range"] = torch.stack([-low, high])
+        return engine
+
+    def _neighbors(self, engine: Engine, queries: Queries, targets: Targets, k: int) -> TopK:
+        marked = Observed(self.inducing).marks(engine.train.rows)
+        return nearest(engine, queries, targets, marked, min(k, int(marked.sum())))
 
     def _posterior(self, batch: Batch) -> Prediction:
-        return self._term.posterior.predict(self._term.run(batch)[1])
+        return self._learned.posterior.predict(self._learned.run(batch)[1])
 
-    def _predict(self, batch: Batch) -> Tensor:
+    def _predict(self, engine: Engine, batch: Batch) -> Tensor:
         return self._posterior(batch).mean
 
-    def _compared(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        outputs, u = self._term.run(batch)
-        mean = self._term.posterior.predict(u).mean
-        if self._layer is None:
+    def _compared(
+        self, engine: Engine, batch: Batch
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        outputs, u = self._learned.run(batch)
+        mean = self._learned.posterior.predict(u).mean
+        if self.layer is None:
             return rows(outputs), mean, outputs, mean.view(outputs.shape)
-        if not self._pipeline.listens:
+        if not (pipeline := self._learned.pipeline).listens:
             return rows(outputs), mean, None, None
-        return rows(outputs), mean, self._pipeline(batch), self._pipeline(batch, mean)
-
-    def _test_descent(self, term: Kernel, batch: Batch, outputs: Tensor) -> Tensor:
-        if self._layer is None:
-            return super()._test_descent(term, batch, outputs)
-        return self._pipeline.descent(batch, at_least_single(outputs))
+        return rows(outputs), mean, pipeline(batch), pipeline(batch, mean)
 
     @classmethod
-    def _rebuild(
-        cls, model: nn.Module, data: Dataset | DataLoader, settings: dict[str, Any], **options: Any
+    def _blank(
+        cls, model: nn.Module, data: Any, kernel: Any, settings: dict[str, Any], **options: Any
     ) -> Self:
-        kernel = options.pop("kernel")
-        own = {name: getattr(kernel, name) for name in ("layer", "mapping", "dim", "noise")}
-        return cls(model, data, **own, **settings, **options)
+        saved = kernel.kernels[0].kernels[0]
+        own = {name: getattr(saved, name) for name in ("layer", "mapping", "dim", "noise")}
+        explainer = cls(model, data, **own, **settings, **options)
+        explainer.kernel.state = saved.state
+        return explainer

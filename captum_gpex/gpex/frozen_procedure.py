@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..posterior import LowRankPosterior
-from ..problem.batch import Batch
-from ..problem.problem import Problem
+from ..problem import Batch, Problem
 from ..tensors import at_least_single, require_finite, rows
 from .heads import constant_share, initial_state
 from .mappings import FrozenMapping, require_heads
@@ -28,11 +27,11 @@ class FrozenProcedure(Procedure):
     learning_rate, interval = 3e-3, 50
 
     def __init__(
-        self, context: Problem, dim: int, noise: float, inducing: Tensor, settings: Training
+        self, problem: Problem, dim: int, noise: float, inducing: Tensor, settings: Training
     ) -> None:
-        taps = find_taps(context)
-        outputs, units, *hidden = _ordinary(_sample(context, taps))
-        reseed(context.seed, 0)  # the model may have drawn numbers, once for each batch
+        taps = find_taps(problem)
+        outputs, units, *hidden = _ordinary(_sample(problem, taps))
+        reseed(problem.seed, 0)  # the model may have drawn numbers, once for each batch
         spread = torch.where(varying(outputs), outputs.std(0, correction=0), torch.inf)
         self.targets = (outputs - outputs.mean(0)) / spread
         # A batch says nothing of a head that varies on a few examples only: it stays as it starts.
@@ -100,18 +99,18 @@ def _ordinary(columns: list[Tensor]) -> list[Tensor]:
     return [column[distances <= 5 * usual] for column in columns] if usual > 0 else columns
 
 
-def _sample(context: Problem, taps: list[Tap]) -> list[Tensor]:
+def _sample(problem: Problem, taps: list[Tap]) -> list[Tensor]:
     """The outputs, units and each hidden block, for as many examples as the budget holds."""
-    network, train = context.network, context.train
+    network, train = problem.network, problem.train
 
     def columns(batch: Batch) -> list[Tensor]:
         outputs, hidden, units = read(network, network.place(batch), taps)
-        require_heads(network.checked(outputs, batch), context.outputs[0].numel())
+        require_heads(network.checked(outputs, batch), problem.width)
         what = "the hidden features of training example {}"
         parts = [rows(at_least_single(outputs)), units, *hidden]
         return [require_finite(part, batch.indices, what).cpu() for part in parts]
 
-    each = sum(part[0].nbytes for part in columns(context.probe))
-    count = max(256, min(_SAMPLE, context.budget.queries // (6 * each)))
+    each = sum(part[0].nbytes for part in columns(problem.probe.batch))
+    count = max(256, min(_SAMPLE, problem.budget.nominal.queries // (6 * each)))
     parts = map(columns, train.batches(train.spread(count), "Reading features"))
     return [torch.cat(column) for column in zip(*parts)]

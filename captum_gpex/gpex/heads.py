@@ -1,7 +1,5 @@
 """The default mapping's heads: from the model's frozen features to unit vectors."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

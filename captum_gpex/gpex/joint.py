@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.queries import Queries
+from ..engine import Queries
 from ..errors import InputError
-from ..problem.isolation import isolated
+from ..problem import Network, isolated, state_of
 from ..tensors import rows
 from .kernel import LearnedKernel
 
@@ -22,10 +22,10 @@ class JointLoss:
     """
 
     def __init__(self, kernel: LearnedKernel) -> None:
-        self._live, self._kernel = kernel.network, copy.copy(kernel)
-        own = kernel.model.state_dict().items()
+        model, self._kernel = kernel.network.given, copy.copy(kernel)
+        self._live = Network(model, kernel.layer, live=True)
         with torch.inference_mode(False):
-            weights = {name: value.clone() for name, value in own if isinstance(value, Tensor)}
+            weights = {name: value.detach().clone() for name, value in state_of(model).items()}
             self._kernel.network = kernel.network.at(weights)
 
     def __call__(self, inputs: Any, outputs: Tensor | None = None) -> Tensor:
@@ -36,8 +36,9 @@ class JointLoss:
             outputs: What the explained module gave for it. If left out, the model is run again.
         """
         kernel = self._kernel
-        with isolated(kernel.model), kernel.network.in_place():
-            batches = list(Queries(kernel.context, inputs, labelled=False).batches())
+        with isolated(kernel.network.device):
+            queries = Queries(kernel.context, inputs, labelled=False)
+            batches = list(queries.batches(kernel.context.train.batch_size))
             mean, variance = kernel.posterior.predict(
                 torch.cat([kernel.run(b)[1] for b in batches])
             )

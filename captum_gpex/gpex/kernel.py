@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, StaleError
-from ..gradients.factors import Factor
-from ..gradients.features import Features, normalised
-from ..gradients.jacobian import Trace
-from ..kernels.base import Kernel, State
+from ..gradients import Factor, Features, Trace, normalised
+from ..kernels.base import Kernel, State, Traced
 from ..posterior import LowRankPosterior
-from ..problem.batch import Batch
-from ..problem.network import Layer, Network
-from ..problem.problem import Problem
+from ..problem import Batch, Network, Problem, state_of
+from ..storage.digest import digest
 from ..tensors import require_finite, wide
 from .backbone import Branched
 from .mappings import FrozenMapping, Mapping, ModuleMapping, require_heads
+from .pipeline import Pipeline
 
 MAPPING = "mapping."  # the prefix of the mapping's tensors in the kernel's state
 _CUSTOM = "custom"  # what a file holds in place of the user's module
@@ -43,7 +42,7 @@ class Weighted(Factor):
         return self
 
 
-class LearnedKernel(Kernel):
+class LearnedKernel(Traced):
     """`K(x, z) = diag(u_h(x)·u_h(z))`, with the mapping that a fitted `GPEX` learned.
 
     Take it from `gpex.kernel`. It serves any importance when its heads are the model's outputs.
@@ -51,29 +50,26 @@ class LearnedKernel(Kernel):
     Attributes:
         layer, mapping, dim, noise: As `GPEX` was given them.
         whiten: Whether `A⁻¹` stands between the features; see `whitened`.
-        fitted_on: The fingerprint of the model.
-        learn: On the term that `GPEX` binds, what trains the mapping.
     """
 
-    learn: Callable[[], State] | None = None
     map: Mapping
     network: Network
     heads: int
+    fitted_on: str
 
     def __init__(
         self,
-        layer: Layer | None,
+        layer: str | None,
         mapping: nn.Module | str | None,
         dim: int,
         noise: float,
         whiten: bool = False,
-        fitted_on: str | None = None,
     ) -> None:
         if mapping == _CUSTOM:
             raise InputError("The file was fitted with a custom mapping; pass `mapping=` again.")
-        self.state = {}  # shared with every copy, so that binding one and fitting it fits all
+        self.state: dict[str, Any] = {}  # shared with every copy, so that fitting one fits all
         self.layer, self.mapping, self.dim, self.noise = layer, mapping, dim, noise
-        self.whiten, self.fitted_on = whiten, fitted_on
+        self.whiten = whiten
 
     def whitened(self) -> LearnedKernel:
         """The kernel `u_h(x)ᵀA⁻¹u_h(z)`, with `A = UᵀU + noise·I`, which GPEX's own scores use."""
@@ -81,29 +77,33 @@ class LearnedKernel(Kernel):
         other.whiten = True
         return other
 
-    def bind(self, context: Problem) -> list[Kernel]:
-        if context.network.weights or self.fitted_on not in (None, context.network.fingerprint()):
+    def bind(self, problem: Problem) -> Kernel:
+        network, probe = problem.network, problem.probe
+        model = digest([*state_of(network.given).values()])
+        if network.weights or self.state.get("model", model) != model:
             raise StaleError(
                 "This kernel was learned for another model or other weights; expected the ones "
                 "explained. Fit a GPEX on this model, and use its kernel without checkpoints."
             )
-        bound: Any = super().bind(context)[0]
-        bound.network = Network(context.network.model, self.layer)
-        bound.heads = bound.network(context.probe)[0].numel()
-        if bound.heads != context.outputs[0].numel():
+        bound: Any = super().bind(problem)
+        bound.network = (
+            network if network.layer == self.layer else Network(network.given, self.layer)
+        )
+        bound.heads, bound.fitted_on = bound.network(probe.batch)[0].numel(), model
+        if bound.heads != probe.outputs[0].numel():
             raise InputError(
                 f"This kernel has the {bound.heads} heads of the layer {self.layer!r}; expected "
-                f"the model's {context.outputs[0].numel()} outputs. Fit GPEX without `layer=`."
+                f"the model's {probe.outputs[0].numel()} outputs. Fit GPEX without `layer=`."
             )
-        return [bound]
+        return bound
 
     def fit(self) -> State:
-        if not (self.learn or self.state):
+        if not self.state:
             raise InputError("This kernel is not learned yet. Use `gpex.fit().kernel`.")
-        return self.learn() if self.learn else self.state
+        return self.state
 
     def restore(self, state: State) -> None:
-        self.state.update(state)
+        self.state.update(state, model=self.fitted_on)
         device = self.network.device
         own = {k.removeprefix(MAPPING): v for k, v in state.items() if k.startswith(MAPPING)}
         self.map = (
@@ -122,9 +122,14 @@ class LearnedKernel(Kernel):
         self.state.update({name: sums[name].to(like) for name in ("outer", "moment")})
         self.posterior = LowRankPosterior(self.state["outer"], self.state["moment"], self.noise)
 
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """The model around the explained layer."""
+        return Pipeline(self.context)
+
     def module(self) -> Branched:
         """A new copy of the `mapping`, with its branches."""
-        probe = self.network.place(self.context.probe)
+        probe = self.network.place(self.context.probe.batch)
         return Branched(self.mapping, probe, self.heads, self.dim)  # type: ignore[arg-type]
 
     def run(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -150,17 +155,13 @@ class LearnedKernel(Kernel):
         """`differentiable`, for each example's own head: (examples, dim)."""
         return self.differentiable(batch, linear)[torch.arange(len(batch)), heads]
 
-    def features(self, batch: Batch, v: Tensor) -> Features:
-        with self.trace(batch) as trace:
-            return trace.features(v)
-
     def head_features(self, batch: Batch) -> Tensor | None:
         return None if self.whiten else self.run(batch)[1]
 
     @contextmanager
     def trace(self, batch: Batch) -> Iterator[Trace]:
         outputs, u = self.run(batch)
-        if self.network.layer is not self.context.network.layer:
+        if self.network.layer != self.context.network.layer:
             outputs = self.context.network(batch)
 
         def features(v: Tensor) -> Features:
@@ -186,10 +187,8 @@ class LearnedKernel(Kernel):
         return 16 * self.heads * (self.dim + 24)
 
     def settings(self) -> dict[str, Any]:
-        named = {name: getattr(self, name) for name in ("dim", "noise", "whiten", "fitted_on")}
-        layer = None if self.layer is None else self.network.name(self.layer)
-        mapping = _CUSTOM if isinstance(self.mapping, nn.Module) else self.mapping
-        return {"layer": layer, "mapping": mapping, **named}
+        named = {name: getattr(self, name) for name in ("layer", "dim", "noise", "whiten")}
+        return named | {"mapping": _CUSTOM if isinstance(self.mapping, nn.Module) else self.mapping}
 
     def __repr__(self) -> str:
         return f"LearnedKernel(dim={self.dim}){'.whitened()' if self.whiten else ''}"

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..kernels.base import State
-from ..problem.data import contents, seeded
-from ..problem.problem import integer
-from ..storage import archive
+from ..problem import TrainSet, integer, state_of
+from ..tensors import seeded
 from .frozen_procedure import FrozenProcedure
 from .kernel import MAPPING, LearnedKernel
 from .paper_procedure import PaperProcedure
@@ -20,14 +19,15 @@ from .training import Procedure, Training, reseed, train
 _SHAPING = ("batch_size", "mixing", "detach_variance")  # a resumed fit must keep these settings
 
 
-def inducing_points(inducing: Any, count: int, seed: int) -> Tensor | None:
-    """The sorted positions that an `inducing=` argument stands for; None for all."""
+def inducing_points(inducing: Any, data: TrainSet, seed: int) -> Tensor | None:
+    """The sorted indices that an `inducing=` argument stands for; None for all."""
     if inducing is None:
         return None
     if isinstance(inducing, Integral):
         integer("inducing", inducing, 1)
-        return torch.randperm(count, generator=seeded(seed))[: int(inducing)].sort().values
-    given = torch.as_tensor(inducing).cpu()
+        order = torch.randperm(len(data), generator=seeded(seed))
+        return data.rows[order[: int(inducing)].sort().values]
+    given, count = torch.as_tensor(inducing).cpu(), len(data.dataset)
     integers = given.ndim == 1 and not given.is_floating_point() and given.dtype != torch.bool
     if not (integers and len(given) and given.min() >= 0 and given.max() < count):
         raise InputError(
@@ -39,21 +39,21 @@ def inducing_points(inducing: Any, count: int, seed: int) -> Tensor | None:
 
 def learn(kernel: LearnedKernel, inducing: Tensor, settings: Training) -> State:
     """Trains the mapping of a bound kernel. Returns its tensors and the training's history."""
-    context = kernel.context
+    problem = kernel.context.limited(kernel.example_bytes())
     size = 4 * 8 * kernel.heads * kernel.dim**2  # the statistics, their factor and two temporaries
-    context.budget.require(size, f"The posterior of {kernel.heads:,} heads", "Lower `dim=`")
-    context.limit_batch(kernel.example_bytes())
-    reseed(context.seed, 0)
+    problem.budget.require(size, f"The posterior of {kernel.heads:,} heads", "Lower `dim=`")
+    reseed(problem.seed, 0)
     procedure: Procedure
     if kernel.mapping is None:
-        procedure = FrozenProcedure(context, kernel.dim, kernel.noise, inducing, settings)
+        procedure = FrozenProcedure(problem, kernel.dim, kernel.noise, inducing, settings)
     else:
-        procedure = PaperProcedure(context, kernel.module(), kernel.noise, inducing, settings)
+        procedure = PaperProcedure(problem, kernel.module(), kernel.noise, inducing, settings)
     identity = {name: getattr(settings, name) for name in _SHAPING} | kernel.settings()
-    identity |= {"seed": context.seed, "data": [len(context.train), contents(context.probe)]}
-    history = train(procedure, settings, context, archive.digest(identity | {"rows": inducing}))
+    identity |= {"seed": problem.seed, "data": [len(problem.train), problem.probe.batch.contents()]}
+    identity |= {"model": [*state_of(problem.network.given).values()], "rows": inducing}
+    history = train(procedure, settings, problem, identity)
     state = {MAPPING + name: t.detach().cpu() for name, t in procedure.mapping.state().items()}
     shared = [state | {"history": history}]
-    if context.train.distributed:  # every rank has trained, but a GPU need not repeat itself
+    if problem.train.distributed:  # every rank has trained, but a GPU need not repeat itself
         dist.broadcast_object_list(shared)
     return shared[0]

@@ -1,8 +1,9 @@
-"""The two kinds of mapping from an example to a unit vector for each head."""
+"""The two kinds of mapping from an example to a unit vector for each head.
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
+Of a placed batch, `features` gives `u`, (examples, heads, dim); with `linear`, gradients treat
+norms as fixed. `run` gives the explained outputs too. `reader` is the module through which inputs
+reach `u`, and `state` has every tensor, not copied: training moves those that require gradients.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -10,35 +11,14 @@ from torch import Tensor, nn
 
 from ..errors import InputError, StorageError
 from ..kernels.base import State
-from ..problem.batch import Batch
-from ..problem.network import Network
+from ..problem import Batch, Network
 from ..tensors import rows
 from .backbone import Branched
 from .heads import Heads, unit
 from .taps import Tap, read
 
 
-class Mapping(ABC):
-    """`u`, (examples, heads, dim). Batches are placed, and calls run inside `isolated(model)`."""
-
-    @abstractmethod
-    def features(self, network: Network, batch: Batch, linear: bool = False) -> Tensor:
-        """`u`. With `linear`, gradients treat every norm as fixed."""
-
-    @abstractmethod
-    def run(self, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The explained outputs and `u`, at the least cost."""
-
-    @abstractmethod
-    def reader(self, network: Network) -> nn.Module:
-        """The module through which the inputs reach `u`."""
-
-    @abstractmethod
-    def state(self) -> State:
-        """Every tensor of the mapping, not copied. Training moves those that require gradients."""
-
-
-class FrozenMapping(Mapping):
+class FrozenMapping:
     """Small heads on the explained model's own features."""
 
     def __init__(self, state: State, device: torch.device) -> None:
@@ -59,7 +39,7 @@ class FrozenMapping(Mapping):
         return self.heads.state
 
 
-class ModuleMapping(Mapping):
+class ModuleMapping:
     """A module of its own, then the paper's norm and leaky ReLU, then the norm once more."""
 
     def __init__(self, module: Branched, state: State | None = None) -> None:
@@ -85,6 +65,9 @@ class ModuleMapping(Mapping):
 
     def state(self) -> State:
         return self.module.state_dict(keep_vars=True)
+
+
+type Mapping = FrozenMapping | ModuleMapping
 
 
 def require_heads(outputs: Tensor, heads: int) -> Tensor:

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..posterior import LowRankPosterior
-from ..problem.batch import Batch
-from ..problem.data import TrainSet
-from ..problem.problem import Problem
+from ..problem import Batch, Problem, TrainSet
 from ..tensors import at_least_single, require_finite, rows
 from .backbone import Branched
 from .mappings import ModuleMapping, require_heads
@@ -30,9 +28,9 @@ class PaperProcedure(Procedure):
     rows: Tensor
 
     def __init__(
-        self, context: Problem, module: Branched, noise: float, inducing: Tensor, settings: Training
+        self, problem: Problem, module: Branched, noise: float, inducing: Tensor, settings: Training
     ) -> None:
-        self.network, self.train = context.network, context.train
+        self.network, self.train = problem.network, problem.train
         self.noise, self.settings, self.module = noise, settings, module
         self.mapping = ModuleMapping(module)
         self.size = 1 if self.train.ragged else settings.batch_size or 32
@@ -43,9 +41,9 @@ class PaperProcedure(Procedure):
         self.source = self.train if settings.augmented is None else TrainSet(settings.augmented)
         self.pool = self.seen if settings.augmented is None else self.source.shard
         module.calibrate(self._queries())
-        sample = self.mapping.features(self.network, self.network.place(context.probe))[0]
+        sample = self.mapping.features(self.network, self.network.place(problem.probe.batch))[0]
         size = 2 * len(self.inducing) * sample.nbytes
-        context.budget.require(size, "The inducing points' rows", "Pass fewer with `inducing=`")
+        problem.budget.require(size, "The inducing points' rows", "Pass fewer with `inducing=`")
         self.heads = len(sample)
         self.targets = self._outputs(self.inducing)
         self.held_targets = self._outputs(self.held)

@@ -1,6 +1,7 @@
 """Runs the whole model with other values in place of the explained module's output."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -10,30 +11,28 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..gradients.features import normalised
-from ..problem.batch import Batch
-from ..problem.isolation import eager
-from ..problem.network import Network, output_tensor
-from ..problem.problem import Problem
+from ..gradients import normalised
+from ..problem import Batch, Network, Problem, eager, output_tensor, pose, unwrap
 from ..tensors import rows, wide
 
 
 class Pipeline:
-    """The model around the explained layer of a context."""
+    """The model around the explained layer of a problem."""
 
-    def __init__(self, context: Problem) -> None:
-        self.inner, self.network = context, Network(context.network.model)
+    def __init__(self, problem: Problem) -> None:
+        self.inner, self.network = problem, Network(problem.network.given)
 
     @cached_property
     def outer(self) -> Problem:
-        """The context of the whole model, whose outputs the loss is about."""
+        """The problem of the whole model, whose outputs the loss is about."""
         inner = self.inner
-        return Problem(self.network, inner.train, inner.loss_fn, inner.budget, inner.seed)
+        losses = {"loss_fn": inner.loss_fn, "test_loss_fn": inner.test_loss_fn}
+        return pose(self.network, copy.copy(inner.train), inner.budget, seed=inner.seed, **losses)
 
     @cached_property
     def listens(self) -> bool:
         """Whether the outputs depend on the layer's. A model may use only an LSTM's final state."""
-        probe, values = self.inner.probe, self.inner.outputs
+        probe, values = self.inner.probe.batch, self.inner.probe.outputs
         usual = self(probe, values)
         return not all(torch.equal(usual, self(probe, other)) for other in (0 * values, 1 - values))
 
@@ -41,21 +40,21 @@ class Pipeline:
         """The model's outputs, given the layer's `values`."""
         with ExitStack() as stack:
             if values is not None:
-                layer: Any = self.inner.network.layer
+                layer = self.network.module(self.inner.network.layer or "")
                 stack.enter_context(layer.register_forward_hook(lambda *a: _put(values, a[2])))
             return self.network.forward(batch)
 
     def descent(self, batch: Batch, values: Tensor) -> Tensor:
         """Minus the gradient of the model's loss by the layer's `values`, in float64."""
         outer, values = self.outer, values.detach().requires_grad_()
-        with self.network.in_place(tracked=()):
+        with self.network.tracking(()):
             outputs = self(batch, values)
         if not outputs.requires_grad:
             raise InputError(
                 "The model's outputs have no gradient by this layer's; `influence` needs one. "
                 "Use `attribute` or `neighbors`."
             )
-        direction, scale = normalised(outer.descent(batch, outputs.detach()))
+        direction, scale = normalised(outer.slope(batch, outputs.detach()))
         (gradient,) = torch.autograd.grad(
             outputs, values, direction.view(outputs.shape).to(outputs)
         )
@@ -63,29 +62,27 @@ class Pipeline:
 
 
 @contextmanager
-def substituted(network: Network, predict: Callable[[Any], Tensor]) -> Iterator[None]:
-    """While open, each call of the model gets `predict(inputs)` as its layer's output."""
-    pending: list[Tensor] = []
-    layer = network.model if network.layer is None else network.layer
+def substituted(model: nn.Module, name: str, predict: Callable[[Any], Tensor]) -> Iterator[None]:
+    """While open, each call of the model gets `predict(inputs)` as that layer's output."""
+    model, pending = unwrap(model), threading.local()
+    layer = model.get_submodule(name)
 
     def before(module: nn.Module, args: tuple, kwargs: dict) -> None:
-        hooks.close()  # `predict` runs the model as it is
-        try:
-            pending[:] = [predict(Batch(args, kwargs))]
-        finally:
-            attach()
+        if module is model:  # and not its twin, which `predict` runs
+            pending.values = predict(Batch(args, kwargs))
 
     def after(module: nn.Module, args: tuple, result: Any) -> Any:
-        if not pending:
+        if module is not layer:
+            return None
+        if (values := vars(pending).pop("values", None)) is None:
             raise InputError("The layer was called on its own; call the whole model instead.")
-        return _put(pending.pop(), result)
+        return _put(values, result)
 
-    def attach() -> None:
-        hooks.enter_context(network.model.register_forward_pre_hook(before, with_kwargs=True))
-        hooks.enter_context(layer.register_forward_hook(after))
-
-    with eager(), ExitStack() as hooks:
-        attach()
+    with (
+        eager(),
+        model.register_forward_pre_hook(before, with_kwargs=True),
+        layer.register_forward_hook(after),
+    ):
         yield
 
 

@@ -11,9 +11,9 @@ from captum.log import log_usage
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..engine.queries import Target
+from ..engine import Target
 from ..errors import InputError
-from ..problem.batch import LABEL_KEYS, Batch
+from ..problem import LABEL_KEYS, Batch
 from ..tensors import at_least_single, rows
 from .explainer import GPEX
 from .lookups import by_input
@@ -64,9 +64,8 @@ class SimilarityMap(Attribution):
             raise InputError("Nothing to compare with; pass `other`.")
         if isinstance(inputs, DataLoader | Dataset):
             raise InputError(f"inputs is a {type(inputs).__name__}; expected one batch from it.")
-        with self.gpex._session():
-            self.gpex._prepare()
-            pairs = paired(self.gpex._term, inputs, other, target, extra)
+        with self.gpex._session() as problem:
+            pairs = paired(self.gpex._fitted(problem), inputs, other, target, extra)
             maps = iter([torch.cat(parts) for parts in zip(*(self._maps(*p) for p in pairs))])
         if isinstance(inputs, Mapping):
             inputs = {key: value for key, value in inputs.items() if key not in LABEL_KEYS}
@@ -75,7 +74,7 @@ class SimilarityMap(Attribution):
 
     def _maps(self, batch: Batch, heads: Tensor, partner: Tensor) -> list[Tensor]:
         """A map for each tensor of the batch."""
-        kernel, seen = self.gpex._term, []
+        kernel, seen = self.gpex._learned, []
 
         def keep(module: nn.Module, args: tuple, result: Tensor) -> Tensor:
             """Cuts the graph at a tensor whose values and gradient are the contributions."""

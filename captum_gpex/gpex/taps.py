@@ -1,7 +1,5 @@
 """Finds and reads the model's own features behind the explained outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -10,9 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..problem.batch import Batch
-from ..problem.network import Network, output_tensor
-from ..problem.problem import Problem
+from ..problem import Batch, Network, Problem, output_tensor
 from ..tensors import at_least_single, rows
 
 _CONVOLUTION = nn.modules.conv._ConvNd
@@ -50,14 +46,17 @@ class Reading(NamedTuple):
     units: Tensor
 
 
-def find_taps(context: Problem) -> list[Tap]:
+def find_taps(problem: Problem) -> list[Tap]:
     """The last layers on every path to the outputs, and the layer before them.
 
     Two batch sizes must agree, so that a time axis is never taken for the batch's.
     """
-    sizes = (2, 3) if context.train.batch_size > 1 else (1, 1)
-    batches = [context.train.read(context.probe.indices.repeat(3)[:size]) for size in sizes]
-    first, second = (_find(context.network, batch) for batch in batches)
+    sizes = (2, 3) if problem.train.batch_size > 1 else (1, 1)
+    batches = [
+        problem.train.read(problem.train.positions(problem.probe.batch.indices).repeat(3)[:size])
+        for size in sizes
+    ]
+    first, second = (_find(problem.network, batch) for batch in batches)
     return [tap for tap in first if tap in second]
 
 
@@ -80,7 +79,7 @@ def read(network: Network, batch: Batch, taps: list[Tap]) -> Reading:
 
     with ExitStack() as stack:
         if differentiable or any(tap.last and tap.pooled for tap in taps):
-            stack.enter_context(network.in_place(tracked=()))
+            stack.enter_context(network.tracking(()))
         for tap in taps:
             if tap.module >= 0:
                 stack.enter_context(modules[tap.module].register_forward_hook(hook(tap)))
@@ -116,11 +115,10 @@ def _find(network: Network, batch: Batch) -> list[Tap]:
 
     with ExitStack() as stack:
         weights = [n for n, p in network.named.items() if p.ndim > 1 and p.is_floating_point()]
-        stack.enter_context(network.in_place(weights))
+        stack.enter_context(network.tracking(weights))
         for position, module in enumerate(network.model.modules()):
             matrices = any(p.ndim > 1 for p in module.parameters(recurse=False))
-            leaf = not module._modules and not isinstance(module, torch.jit.ScriptModule)
-            if isinstance(module, _LAYERS) or (matrices and leaf):
+            if isinstance(module, _LAYERS) or (matrices and not module._modules):
                 stack.enter_context(module.register_forward_hook(hook(position)))
         batch = network.place(batch)
         batch = batch.map(lambda t: t.requires_grad_().clone() if t.is_floating_point() else t)

@@ -1,22 +1,19 @@
 """The loop that trains a mapping: it stops when held-out fidelity does, and can be resumed."""
 
-from __future__ import annotations
-
-import random
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
 from ..errors import InputError, NumericalError, StaleError
-from ..problem.problem import Problem, integer, positive
-from ..storage import archive
+from ..problem import Problem, integer, isolation, positive
+from ..storage import archive, format_1
+from ..storage.digest import digest
 from .mappings import Mapping
 
 
@@ -84,7 +81,7 @@ class Procedure(ABC):
         """Refreshes every inducing point. Returns held-out outputs, and the posterior mean."""
 
 
-def train(procedure: Procedure, settings: Training, context: Problem, identity: str) -> Tensor:
+def train(procedure: Procedure, settings: Training, problem: Problem, identity: dict) -> Tensor:
     """Trains the procedure's mapping in place.
 
     Returns:
@@ -99,11 +96,11 @@ def train(procedure: Procedure, settings: Training, context: Problem, identity: 
     history = _resume(path, identity, state, optimizer) if path and path.exists() else []
     step, correlation = history[-1][0] if history else 0, _correlation(*procedure.check())
     history = history or [[0, correlation]]
-    quiet = not context.train.show_progress
+    quiet = not isolation.showing_progress.get()
     with tqdm(desc="Training", initial=step, total=settings.steps, disable=quiet) as bar:
         while (steps := _steps_left(history, settings, procedure.interval)) > 0:
             for _ in range(steps):
-                reseed(context.seed, step := step + 1)
+                reseed(problem.seed, step := step + 1)
                 optimizer.zero_grad()
                 with torch.enable_grad():
                     procedure.loss().backward(inputs=moving)
@@ -111,19 +108,16 @@ def train(procedure: Procedure, settings: Training, context: Problem, identity: 
                 bar.update()
             history.append([step, _correlation(*procedure.check())])
             bar.set_postfix(correlation=f"{history[-1][1]:.4f}")
-            if path and context.train.shard[0] == 0:
+            if path and problem.train.shard[0] == 0:
                 moments = [optimizer.state[tensor] for tensor in moving]
-                saved = {"identity": identity, "state": state, "moments": moments}
+                saved = {"identity": digest(identity), "state": state, "moments": moments}
                 archive.write(path, saved | {"history": history})
     return torch.tensor(history, dtype=torch.float64)
 
 
 def reseed(seed: int, step: int) -> None:
     """Seeds the CPU's global generators, which `isolated` puts back, anew for each step."""
-    number = (int(seed) * 1_000_003 + step) % 2**32
-    torch.default_generator.manual_seed(number)
-    random.seed(number)
-    np.random.seed(number)
+    isolation.reseed((int(seed) * 1_000_003 + step) % 2**32)
 
 
 def split(count: int) -> tuple[Tensor, Tensor]:
@@ -157,10 +151,13 @@ def _steps_left(history: list[list], settings: Training, interval: int) -> int:
     return interval if settings.steps is None else min(interval, settings.steps - history[-1][0])
 
 
-def _resume(path: Path, identity: str, state: dict, optimizer: torch.optim.Optimizer) -> list[list]:
+def _resume(
+    path: Path, identity: dict, state: dict, optimizer: torch.optim.Optimizer
+) -> list[list]:
     saved = archive.read(path)
     shapes = [{name: t.shape for name, t in s.items()} for s in (state, saved.get("state", {}))]
-    if saved.get("identity") != identity or shapes[0] != shapes[1]:
+    expected = (format_1.training_digest if saved["format"] == 1 else digest)(identity)
+    if saved.get("identity") != expected or shapes[0] != shapes[1]:
         raise StaleError(
             f"The checkpoint {str(path)!r} is of a fit with another model, training set or "
             "settings; expected one of this fit. Delete it, or name another file."

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..tensors import at_least_single, rows, wide
 from .factors import Dense, Factor, concatenate
 
-Shapes = Mapping[str, tuple[int, int]]
+type Shapes = Mapping[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)

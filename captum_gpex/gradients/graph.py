@@ -1,7 +1,5 @@
 """Finds where a forward pass used each parameter, and proves which rules hold there."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..errors import InputError
-from ..problem.data import seeded
-from ..tensors import close
+from ..tensors import close, seeded
 from .rules import RULES, Layout, Node
 
 # Operations that may move rows by the data's values, so that a proof holds for one batch only.
@@ -46,7 +43,7 @@ class Use:
     layout: Layout = Layout(0, "first")  # noqa: RUF009
 
 
-Plan = dict[str, list[Use] | None]  # None: the parameter takes the general route
+type Plan = dict[str, list[Use] | None]  # None: the parameter takes the general route
 
 
 class Graph:

@@ -1,7 +1,5 @@
 """Products with the Jacobian of a network's outputs by its parameters."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..problem.batch import Batch
-from ..problem.network import Network
+from ..problem import Batch, Network
 from ..tensors import at_least_single, close, rows, wide
 from .factors import Dense, Factor, Outer, add
 from .features import Features, Shapes, normalised
 from .general import GeneralRoute
 from .graph import Graph, Plan, Use
 from .rules import RULES
+from .smoothing import Smoothing
 
 
 @dataclass(frozen=True)
@@ -36,10 +34,13 @@ class Trace:
 
 
 class Jacobian:
-    """`J`, by the parameters `names`. Per-example gradients are `vᵀJ`."""
+    """`J`, by the parameters `names`, and if `smooth` that of `Smoothing`. Gradients are `vᵀJ`."""
 
-    def __init__(self, network: Network, names: Sequence[str]) -> None:
-        self.network = network
+    def __init__(self, network: Network, names: Sequence[str], smooth: bool = False) -> None:
+        self.network, self.forward = (
+            network,
+            partial(network.forward, mode=Smoothing if smooth else None),
+        )
         self.parameters = {name: network.named[name] for name in names}
         self.shapes: Shapes = {
             name: (len(p) if p.ndim else 1, math.prod(p.shape[1:]))
@@ -48,14 +49,14 @@ class Jacobian:
         self.size = sum(parameter.numel() for parameter in self.parameters.values())
         self.like = at_least_single(next(iter(self.parameters.values())).new_empty(0))
         self._plans: dict[tuple, Plan] = {}
-        self._general = GeneralRoute()
+        self._general = GeneralRoute(network, self.forward)
         self._twice_differentiable: bool | None = None
 
     @contextmanager
     def graph(self, batch: Batch) -> Iterator[Graph]:
         """The graph of a forward pass, valid inside the block."""
-        with self.network.in_place(self.parameters):
-            outputs = self.network.forward(batch)
+        with self.network.tracking(self.parameters):
+            outputs = self.forward(batch)
             with torch.no_grad():
                 yield Graph(outputs, self.parameters)
 
@@ -69,8 +70,8 @@ class Jacobian:
     def pull(self, batch: Batch, v: Tensor) -> Features:
         """`Σ_i v_iᵀ J_i` as one row, by an ordinary backward pass."""
         v, scale = normalised(v[None])
-        with self.network.in_place(self.parameters):
-            outputs = self.network.forward(batch)
+        with self.network.tracking(self.parameters):
+            outputs = self.forward(batch)
             found = self._backward(outputs, v.to(outputs).view_as(outputs))
         factors = {name: Dense(at_least_single(g.to_dense())[None]) for name, g in found.items()}
         return Features(factors, scale)
@@ -79,8 +80,8 @@ class Jacobian:
         """`J_i w` for one row `w`, (examples, outputs); None if autograd cannot give it."""
         if self._twice_differentiable is False:
             return None
-        with self.network.in_place(self.parameters):
-            outputs = self.network.forward(batch)
+        with self.network.tracking(self.parameters):
+            outputs = self.forward(batch)
             v = torch.linspace(1, 2, outputs.numel(), device=outputs.device).to(outputs)
             v = v.view_as(outputs).requires_grad_()
             try:  # vᵀJw is linear in v, so its gradient by v is Jw
@@ -129,7 +130,7 @@ class Jacobian:
             if found:
                 factors[name] = add(found)
         if rest := [name for name, uses in plan.items() if uses is None]:
-            gradients = self._general(self.network, rest, batch, graph.outputs, v)
+            gradients = self._general(rest, batch, graph.outputs, v)
             factors |= {name: Dense(at_least_single(g)) for name, g in gradients.items()}
         return Features(factors, scale)
 

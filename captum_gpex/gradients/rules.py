@@ -4,8 +4,6 @@ Rules read the operation's saved tensors, so they hold however it was called: by
 function, an attention block or a recurrent cell.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +14,7 @@ from ..tensors import at_least_single
 from .convolution import Convolution, Geometry
 from .factors import Dense, Factor, Lookup, Outer, add
 
-Node = Any  # torch.autograd.graph.Node, whose saved attributes depend on the operation
+type Node = Any  # torch.autograd.graph.Node, whose saved attributes depend on the operation
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Layout:
         return tensor.unflatten(self.axis, (examples, -1)).movedim(self.axis, 0)
 
 
-Split = Callable[[Tensor], Tensor]
+type Split = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)

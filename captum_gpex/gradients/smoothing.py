@@ -18,6 +18,7 @@ _POOLS = {"max_pool1d", "max_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2
 _TURNS = {"transpose", "permute", "movedim", "swapaxes", "einsum", "mT", "T"}
 _FEATURE_AXIS = dict.fromkeys(("linear", "addmm", "layer_norm"), -1)
 _FEATURE_AXIS |= dict.fromkeys(("conv1d", "conv2d", "conv3d", "batch_norm", "group_norm"), 1)
+STEEPNESS, LEAN, REACH = 2.4, 1.0, 0.6
 _FEWEST = 4  # features from which a scale is taken
 _MASKED = -1e3  # a value below this has had a mask added
 
@@ -25,8 +26,8 @@ _MASKED = -1e3  # a value below this has had a mask added
 class Smoothing(TorchFunctionMode):
     """Inside it, a pass over this many examples records smoothed derivatives.
 
-    A ReLU's is `sigmoid(2.4 z / s + 1)`, and a maximum's `exp((z − max) / 0.6 s)`. The scale `s` is
-    the root mean square over the features of one position or of the maxima, so neither the other
+    A ReLU's is `sigmoid(STEEPNESS · z / s + LEAN)`, and a maximum's `exp((z − max) / (REACH · s))`.
+    `s` is the root mean square over the features of one position or of the maxima, so neither other
     examples nor padding change it. A ReLU whose features' axis is not clear keeps its derivative.
 
     Attributes:
@@ -85,7 +86,7 @@ class Smoothing(TorchFunctionMode):
         moved = at_least_single(alias.detach()).movedim(axes, last)
         z = moved.flatten(-len(axes)).flatten(1, -2)  # (examples, features, positions)
         top = z.amax(2, keepdim=True)
-        gap = (z - top) / (0.6 * _scale(top, 1))
+        gap = (z - top) / (REACH * _scale(top, 1))
         # Padding that no mask hides repeats one position, which then counts once.
         fresh = F.pad(gap.diff().abs().amax(1, keepdim=True) > 1e-4, (1, 0), value=True)
         slope = (gap.exp_() * fresh).nan_to_num_(0).to(alias.dtype)
@@ -101,7 +102,7 @@ class Smoothing(TorchFunctionMode):
 
 def _relu(func: Any, args: Any, kwargs: Any, axis: int) -> Tensor:
     given, z = args[0], at_least_single(args[0].detach())
-    slope = (z * (2.4 / _scale(z, axis))).add_(1).sigmoid_().nan_to_num_(0)
+    slope = (z * (STEEPNESS / _scale(z, axis))).add_(LEAN).sigmoid_().nan_to_num_(0)
     slope = slope.mul_(z.amax(axis, keepdim=True) > _MASKED).to(given.dtype)
     # In place on a view, a ReLU would leave no node of its own to hook.
     copied = given._is_view() and (func.__name__.endswith("_") or kwargs.get("inplace"))

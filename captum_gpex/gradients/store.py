@@ -7,23 +7,21 @@ from weakref import WeakMethod
 
 from torch import Tensor
 
-from ..problem.batch import Batch
-from ..problem.budget import Budget
-from ..problem.data import TrainSet
+from ..problem import Batch, Budget, TrainSet
 from .features import Features
 
-Chunk = tuple[Tensor, list[Features]]
+type Chunk = tuple[Tensor, list[Features]]  # positions in the training set, and their features
 
 
 class Store:
-    """Yields `(indices, compute(batch))` over a training set, as often as asked.
+    """Yields `(positions, compute(batch))` over a training set, as often as asked.
 
     Args:
         train: The training set.
         compute: Makes features from a batch.
         budget: Pays for what is kept.
         task: The title of the progress bar.
-        indices: The examples to cover; by default this process's shard.
+        positions: The examples to cover; by default this process's shard.
     """
 
     def __init__(
@@ -32,15 +30,19 @@ class Store:
         compute: Callable[[Batch], Iterable[Features]],
         budget: Budget,
         task: str,
-        indices: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> None:
         self._train, self._compute, self._budget, self._task = train, compute, budget, task
-        self._rest = train.shard if indices is None else indices
+        self._rest = train.shard if positions is None else positions
         self._kept: list[Chunk] = []
         self._full = False
 
     def __iter__(self) -> Iterator[Chunk]:
         return chain(self._kept, self._fresh(self._rest))
+
+    def project(self, block: list[Features]) -> list[Features]:
+        """Queries need no projection to meet these features."""
+        return block
 
     def fill(self) -> None:
         """Computes as much as can be kept."""
@@ -51,7 +53,7 @@ class Store:
     def _fresh(self, rest: Tensor) -> Iterator[Chunk]:
         for batch in self._train.batches(rest, self._task):
             features = [each.compact() for each in self._compute(batch)]
-            chunk = batch.indices, features
+            chunk = self._train.positions(batch.indices), features
             if len(rest) == len(self._rest) and not self._full:  # no other pass got here first
                 self._full = not self._budget.reserve(sum(each.nbytes for each in features))
                 if not self._full:

@@ -1,8 +1,8 @@
 """Kernels: how alike the model finds two examples."""
 
 from ..errors import InputError
-from ..gradients.features import Features
-from ..problem.batch import Batch
+from ..gradients import Features
+from ..problem import Batch
 from .base import Kernel
 from .influence import Influence
 from .last_layer import LastLayer

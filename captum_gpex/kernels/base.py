@@ -13,15 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..gradients.features import Features, Shapes, normalised
-from ..gradients.jacobian import Trace
-from ..problem.batch import Batch
-from ..problem.checkpoints import Checkpoints, LoadFunction, list_checkpoints, read_checkpoint
-from ..problem.network import Weights
-from ..problem.problem import Problem, positive
+from ..gradients import Features, Shapes, Trace, normalised
+from ..problem import (
+    Batch,
+    Checkpoints,
+    LoadFunction,
+    Problem,
+    Weights,
+    list_checkpoints,
+    positive,
+    read_checkpoint,
+)
 from ..tensors import at_least_single, rows
 
-State = dict[str, Tensor]
+type State = dict[str, Tensor]
+type Part = tuple[Kernel, Problem, float]  # a kernel, the problem at its weights, and its factor
 
 
 class Kernel(ABC):
@@ -32,14 +38,12 @@ class Kernel(ABC):
     of a kernel, so one object can serve many explainers.
 
     Attributes:
-        context: On a bound copy, the network, training set, loss, budget and seed.
+        context: On a bound copy, the problem: the network, training set, loss, budget and seed.
         state: On a bound copy, what `fit` returned.
-        weight: The factor by which this kernel is scaled.
     """
 
     context: Problem
     state: State
-    weight: float = 1.0
 
     @abstractmethod
     def features(self, batch: Batch, v: Tensor) -> Tensor | Mapping[str, Tensor] | Features:
@@ -51,7 +55,7 @@ class Kernel(ABC):
 
     @property
     def model(self) -> nn.Module:
-        """The explained model, in evaluation mode."""
+        """A private twin of the explained model, in evaluation mode and at this term's weights."""
         return self.context.network.model
 
     def fit(self) -> State:
@@ -101,7 +105,9 @@ class Kernel(ABC):
 
         def features(v: Tensor) -> Features:
             v, scale = normalised(v)
-            found = Features.of(self.features(network.place(batch), v.to(at_least_single(outputs))))
+            with network.twin.redirected():  # in case it reads the model of its closure
+                given = self.features(network.place(batch), v.to(at_least_single(outputs)))
+            found = Features.of(given)
             if len(found) != len(v):
                 raise InputError(
                     f"{type(self).__name__}.features gave {len(found)} rows for {len(v)} examples; "
@@ -109,20 +115,23 @@ class Kernel(ABC):
                 )
             return found * scale
 
-        with network.in_place():
-            yield Trace(outputs, features)
+        yield Trace(outputs, features)
 
-    def bind(self, context: Problem) -> list[Kernel]:
-        """The terms of this kernel, as copies that know their context."""
+    def parts(self, problem: Problem) -> Iterator[Part]:
+        """The plain kernels of which this one is the sum."""
+        yield self, problem, 1.0
+
+    def bind(self, problem: Problem) -> Kernel:
+        """A copy of a plain kernel that knows its problem."""
         bound = copy.copy(self)
-        bound.context = context
         vars(bound).pop("sample", None)
-        return [bound]
+        vars(bound).update(problem.network.twin.counterparts(vars(self)), context=problem)
+        return bound
 
     @cached_property
     def sample(self) -> Features:
         """A bound copy's features for a few examples, which show faults and sizes early."""
-        with self.trace(self.context.probe) as trace:
+        with self.trace(self.context.probe.batch) as trace:
             return trace.features(rows(torch.ones_like(trace.outputs)).cumsum(1))
 
     @property
@@ -161,8 +170,16 @@ class Kernel(ABC):
         return f"{type(self).__name__}()"
 
 
+class Traced(Kernel):
+    """A kernel that writes `trace`, and so gets the outputs and its features from one pass."""
+
+    def features(self, batch: Batch, v: Tensor) -> Features:
+        with self.trace(batch) as trace:
+            return trace.features(v)
+
+
 class _Compound(Kernel):
-    """A kernel that binding takes apart into its terms."""
+    """A kernel that `parts` takes apart."""
 
     def features(self, batch: Batch, v: Tensor) -> Features:
         raise InputError("A sum of kernels has no features of its own; ask each of its terms.")
@@ -172,20 +189,18 @@ class Sum(_Compound):
     """Kernels added and scaled, and taken with some of the model's tensors at other `values`."""
 
     def __init__(
-        self, parts: list[Kernel], weight: float = 1.0, values: Weights | None = None
+        self, kernels: list[Kernel], factor: float = 1.0, values: Weights | None = None
     ) -> None:
-        self.parts, self.weight, self.values = parts, weight, values
+        self.kernels, self.factor, self.values = kernels, factor, values
 
-    def bind(self, context: Problem) -> list[Kernel]:
-        context = context.at(self.values) if self.values else context
-        terms = [term for part in self.parts for term in part.bind(context)]
-        for term in terms:
-            term.weight *= self.weight
-        return terms
+    def parts(self, problem: Problem) -> Iterator[Part]:
+        problem = problem.at(self.values or {})
+        for kernel in self.kernels:
+            yield from ((k, where, f * self.factor) for k, where, f in kernel.parts(problem))
 
     def __repr__(self) -> str:
-        parts = " + ".join(map(repr, self.parts))
-        return parts if self.weight == 1 else f"{self.weight:g} * ({parts})"
+        total = " + ".join(map(repr, self.kernels))
+        return total if self.factor == 1 else f"{self.factor:g} * ({total})"
 
 
 class AtCheckpoints(_Compound):
@@ -196,12 +211,10 @@ class AtCheckpoints(_Compound):
     ) -> None:
         self.kernel, self.checkpoints, self.load = kernel, list_checkpoints(checkpoints), load
 
-    def bind(self, context: Problem) -> list[Kernel]:
-        terms = []
+    def parts(self, problem: Problem) -> Iterator[Part]:
         for checkpoint in self.checkpoints:
-            weights, rate = read_checkpoint(context.network.given, checkpoint, self.load)
-            terms += Sum([self.kernel], rate if self.load else 1.0, weights).bind(context)
-        return terms
+            weights, rate = read_checkpoint(problem.network.given, checkpoint, self.load)
+            yield from Sum([self.kernel], rate if self.load else 1.0, weights).parts(problem)
 
     def __repr__(self) -> str:
         return f"{self.kernel!r}.at(<{len(self.checkpoints)} checkpoints>)"

@@ -1,16 +1,13 @@
 """The influence kernel of a model that saw half of the training set."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 from ..curvature import EKFAC, Curvature
 from ..curvature.blend import EXAMPLES
 from ..curvature.whitened import Whitened
-from ..gradients.features import Features
-from ..problem.problem import Problem, Temperature
-from .base import Kernel
+from ..gradients import Features
+from ..problem import Temperature
 from .influence import Influence
 
 _WORK = 20_000_000  # multiplications between an example and all inducing rows
@@ -42,18 +39,19 @@ class HalfInfluence(Influence):
         self.curvature = "whitened" if rows else "ekfac"
         self.half, self.stiffness, self.rows, self.smooth = half, stiffness, rows, smooth
 
-    def bind(self, context: Problem) -> list[Kernel]:
-        context = context.at(context.network.weights)
-        context.network.smooth = self.smooth
-        return super().bind(context)
-
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("half", "stiffness", "rows", "smooth")}
         return own | {"layers": super().settings()["layers"]}
 
     def _solver(self, temperature: float) -> Curvature:
         members = self.context.train.half(self.half, self.context.seed)
-        arguments = self.context, self.jacobian, temperature, EXAMPLES, members
+        arguments = (
+            self.context.limited(self.example_bytes()),
+            self.jacobian,
+            temperature,
+            EXAMPLES,
+            members,
+        )
         if self.rows:
             return Whitened(*arguments, rows=self.rows, relative=self.stiffness)
         return EKFAC(*arguments, relative=self.stiffness / 2)

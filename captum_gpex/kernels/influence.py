@@ -1,7 +1,5 @@
 """The influence-function kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +8,8 @@ from torch import Tensor
 
 from ..curvature import CURVATURES, Curvature, choose
 from ..errors import InputError
-from ..gradients.features import Features
-from ..problem.checkpoints import Checkpoints
-from ..problem.network import Layer
-from ..problem.problem import Temperature, check_temperature, positive
+from ..gradients import Features
+from ..problem import Checkpoints, Layer, Temperature, check_temperature, positive
 from .base import State
 from .tangent import NTK
 
@@ -53,7 +49,6 @@ class Influence(NTK):
         self.damping = None if damping is None else positive("damping", damping, " or None")
 
     def fit(self) -> State:
-        self.context.limit_batch(self.example_bytes())
         if self.curvature == "auto":
             self.curvature = choose(self.context, self.jacobian, self.damping)
         temperature = self.context.temperature(self.temperature)
@@ -83,7 +78,8 @@ class Influence(NTK):
         return own | super().settings()
 
     def _solver(self, temperature: float) -> Curvature:
-        return CURVATURES[self.curvature](self.context, self.jacobian, temperature)
+        problem = self.context.limited(self.example_bytes())
+        return CURVATURES[self.curvature](problem, self.jacobian, temperature)
 
     def _arguments(self) -> list[str]:
         own = [repr(self.curvature), f"damping={self.damping}", f"temperature={self.temperature!r}"]

@@ -1,7 +1,5 @@
 """Kernels on one layer's activations."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,14 +8,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..gradients.factors import Outer
-from ..gradients.features import Features, normalised
-from ..gradients.jacobian import Jacobian, Trace
-from ..problem.batch import Batch
-from ..problem.network import Layer, capture, only_call
-from ..problem.problem import Problem
+from ..gradients import Features, Jacobian, Outer, Trace, normalised
+from ..problem import Batch, Layer, Problem, capture, only_call
 from ..tensors import at_least_single, close
-from .base import Kernel
+from .base import Kernel, Traced
 from .tangent import JacobianKernel
 
 
@@ -35,19 +29,19 @@ class LastLayer(JacobianKernel):
     def __init__(self, layer: Layer | None = None) -> None:
         self.layer = layer
 
-    def bind(self, context: Problem) -> list[Kernel]:
-        network = context.network
+    def bind(self, problem: Problem) -> Kernel:
+        network = problem.network
         floating = [name for name, p in network.named.items() if p.is_floating_point()]
-        with Jacobian(network, floating).graph(context.probe) as graph:
+        with Jacobian(network, floating).graph(problem.probe.batch) as graph:
             names = graph.last_layer([name for name in floating if network.named[name].ndim > 1])
         if self.layer is not None:
             own = {id(parameter) for parameter in network.module(self.layer).parameters()}
             if not own or not own <= {id(network.named[name]) for name in names}:
-                return Activations(self.layer).bind(context)
+                return Activations(self.layer).bind(problem)
             names = [name for name in names if id(network.named[name]) in own]
-        bound: Any = super().bind(context)[0]
+        bound: Any = super().bind(problem)
         bound.jacobian = Jacobian(network, names)
-        return [bound]
+        return bound
 
     def head_features(self, batch: Batch) -> Tensor | None:
         with self.trace(batch) as trace:
@@ -71,15 +65,11 @@ class LastLayer(JacobianKernel):
         return "LastLayer()" if self.layer is None else f"LastLayer({self.layer!r})"
 
 
-class Activations(Kernel):
+class Activations(Traced):
     """`K(x, z) = (φ(x)·φ(z)) I`, with `φ` a layer's flattened output, or its input."""
 
     def __init__(self, layer: Layer, inputs: bool = False) -> None:
         self.layer, self.inputs = layer, inputs
-
-    def features(self, batch: Batch, v: Tensor) -> Features:
-        with self.trace(batch) as trace:
-            return trace.features(v)
 
     @contextmanager
     def trace(self, batch: Batch) -> Iterator[Trace]:

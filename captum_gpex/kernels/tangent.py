@@ -1,30 +1,21 @@
 """The neural tangent kernel."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..gradients.features import Features, Shapes
-from ..gradients.jacobian import Jacobian, Trace
-from ..problem.batch import Batch
-from ..problem.checkpoints import Checkpoints, list_checkpoints
-from ..problem.network import Layer
-from ..problem.problem import Problem
-from .base import Kernel
+from ..gradients import Features, Jacobian, Shapes, Trace
+from ..problem import Batch, Checkpoints, Layer, Problem, list_checkpoints
+from .base import Kernel, Part, Traced
 
 
-class JacobianKernel(Kernel):
+class JacobianKernel(Traced):
     """A kernel whose features are gradients by parameters: `ψ(x, v) = vᵀ J(x)`."""
 
     jacobian: Jacobian
-
-    def features(self, batch: Batch, v: Tensor) -> Features:
-        with self.trace(batch) as trace:
-            return trace.features(v)
 
     def trace(self, batch: Batch) -> AbstractContextManager[Trace]:  # type: ignore[override]
         return self.jacobian.trace(batch)
@@ -37,7 +28,7 @@ class JacobianKernel(Kernel):
         return self.jacobian.pull(batch, v)
 
     def evaluate(self, batch: Batch, row: Features) -> Tensor:
-        values = self.jacobian.push(batch, row) if self.context.outputs[0].numel() > 2 else None
+        values = self.jacobian.push(batch, row) if self.context.width > 2 else None
         return super().evaluate(batch, row) if values is None else values
 
 
@@ -52,6 +43,8 @@ class NTK(JacobianKernel):
         frozen: Count frozen parameters too.
     """
 
+    smooth = False
+
     def __init__(
         self,
         layers: Layer | Sequence[Layer] | None = None,
@@ -64,14 +57,20 @@ class NTK(JacobianKernel):
         self.frozen = frozen
         self.checkpoints = None if checkpoints is None else list_checkpoints(checkpoints)
 
-    def bind(self, context: Problem) -> list[Kernel]:
-        bound: Any = super().bind(context)[0]
-        if self.checkpoints is not None:
-            bound.checkpoints = None
-            return bound.at(self.checkpoints).bind(context)
-        names = context.network.parameter_names(self.layers, self.frozen)
-        bound.jacobian = Jacobian(context.network, names)
-        return [bound]
+    def parts(self, problem: Problem) -> Iterator[Part]:
+        plain = copy.copy(self)
+        plain.checkpoints = None
+        return (
+            super().parts(problem)
+            if not self.checkpoints
+            else plain.at(self.checkpoints).parts(problem)
+        )
+
+    def bind(self, problem: Problem) -> Kernel:
+        bound: Any = super().bind(problem)
+        names = problem.network.parameter_names(self.layers, self.frozen)
+        bound.jacobian = Jacobian(problem.network, names, self.smooth)
+        return bound
 
     def settings(self) -> dict[str, Any]:
         layers = self.layers and [

@@ -1,59 +1,62 @@
-"""Finished results on disk, in a folder named after everything that they depend on."""
+"""Finished results on disk, in a folder for each way of training."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from ..errors import InputError
-from ..storage.archive import atomic
-from ._fingerprint import fingerprint
+from ..errors import StorageError
+from ..storage import archive
+from ..tensors import close
 
 
 class Cache:
-    """Tensors by name, for one training function and one `context` (the data and the queries)."""
+    """Tensors by name."""
 
-    def __init__(self, root: str | os.PathLike, function: Any, context: Any) -> None:
-        self.root, self.function = Path(root).expanduser(), function
-        self.key = self.identify(function)
-        self.folder = self.root / fingerprint((self.key, context))
-        self.folder.mkdir(parents=True, exist_ok=True)
-
-    def identify(self, function: Any) -> str:
-        """The function's fingerprint from before its own calls changed any state."""
-        key = fingerprint(function)
-        alias = self.root / f"{key}.alias"
-        return alias.read_text() if alias.exists() else key
-
-    @contextmanager
-    def calling(self, function: Any, key: str) -> Iterator[None]:
-        """A function that counts its calls or keeps a log is the same function afterwards."""
-        try:
-            yield
-        finally:
-            with suppress(InputError):
-                if (after := fingerprint(function)) != key:
-                    _write(self.root / f"{after}.alias", key.encode())
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def get(self, name: str) -> Tensor | None:
         """The stored tensor, or None if it is absent or damaged."""
-        try:
-            stored = safetensors.torch.load((self.folder / f"{name}.safetensors").read_bytes())
-        except (OSError, SafetensorError):
-            return None
-        return next((value for key, value in stored.items() if key == fingerprint(value)), None)
+        with suppress(OSError, StorageError):
+            return archive.read(self.folder / f"{name}.safetensors")["value"]
+        return None
 
     def put(self, name: str, value: Tensor) -> None:
-        """Stores a tensor under its own digest, by which `get` finds damage."""
-        data = safetensors.torch.save({fingerprint(value): value.contiguous()})
-        _write(self.folder / f"{name}.safetensors", data)
+        archive.write(self.folder / f"{name}.safetensors", {"value": value})
 
 
-def _write(path: Path, data: bytes) -> None:
-    with atomic(path) as temporary:
-        temporary.write_bytes(data)
+def opened(
+    root: str | os.PathLike, identity: str, seed: int, run: Callable[[int, int], Tensor] | None
+) -> Cache:
+    """The folder whose runs the training function would make again, or else a new one.
+
+    Nothing tells whether training has changed but to train. So each folder keeps the outputs of one
+    run on all the data, which is made again. Where training does not repeat itself, the difference
+    between two new runs is the yardstick.
+
+    Args:
+        identity: A digest of the data and the queries, and of `cache_key` if there is one.
+        seed: That of a new folder's run.
+        run: Given a seed and the number of the attempt, gives those outputs. None trusts the key.
+    """
+    root = Path(root).expanduser() / identity
+    if run is None:
+        return Cache(root)
+    folders = [(Cache(each), int(each.name.split("_")[0])) for each in sorted(root.glob("*_*/"))]
+    kept = [(cache, own, old) for cache, own in folders if (old := cache.get("check")) is not None]
+    for cache, own, old in kept:
+        if close(run(own, 0), old, 1e-5):
+            return cache
+    for cache, own, old in kept:
+        first, second = run(own, 0), run(own, 1)
+        alike = first.shape == second.shape == old.shape
+        # By noise alone, the distance to the mean of two is 0.87 times that between them.
+        if alike and ((first + second) / 2 - old).norm() <= 2 * (first - second).norm():
+            return cache
+    outputs, cache = run(seed, 0), Cache(root / f"{seed}_{uuid.uuid4().hex}")
+    cache.put("check", outputs)
+    return cache

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,13 +10,12 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..explainers.base import Explainer
-from ..problem.data import TrainSet
+from ..problem import TrainSet, training
+from ..storage.digest import digest
 from ._checks import distinct_seeds, named
-from ._fingerprint import fingerprint
 from ._measure import Measure
 from ._retraining import Retrainer, TrainFunction
 from ._scores import dense, measured_scores
-from ._seeding import training
 
 RANDOM = "random"
 
@@ -34,7 +32,7 @@ class Evaluation:
         seeds: Any,
         measure: str,
         target: int | None,
-        **options: Any,
+        options: tuple,
     ) -> None:
         if RANDOM in named(explainers):
             raise InputError(f"The name {RANDOM!r} belongs to the baseline row. Choose another.")
@@ -44,7 +42,7 @@ class Evaluation:
         self.train_dataset, self.train = train_dataset, train
         self.measure = Measure(inputs, train, measure, target, losses)
         self.shape = len(self.seeds), len(self.measure.queries), self.size
-        self.retrainer = Retrainer(train_fn, train.dataset, self.measure, **options)
+        self.retrainer = Retrainer(train_fn, train, self.measure, *options)
 
     def scores(self) -> dict[str, Tensor]:
         """Each explainer's (seeds, queries, train) scores, or (1, queries, train) if seeds agree.
@@ -53,41 +51,40 @@ class Evaluation:
         """
         factories = {name: f for name, f in self.explainers.items() if _is_factory(f)}
         found = {
-            name: self._dense(name, source, self.shape[1:], self.shape).reshape(-1, *self.shape[1:])
+            name: self._dense(name, source, by_seed=True).reshape(-1, *self.shape[1:])
             for name, source in self.explainers.items()
             if name not in factories
         }
-        cache = self.retrainer.cache
-        keys = {name: cache.identify(f) for name, f in factories.items()} if cache else {}
-        by_seed = [self._build(factories, keys, seed) for seed in self.seeds]
+        self.retrainer.open_cache(self.seeds[0])
+        first = self._build(factories, self.seeds[0], {})
+        # A factory is known by what it gives for the first seed, as training is by one run.
+        keys = {name: digest([name, self.seeds[0], scores]) for name, scores in first.items()}
+        by_seed = [first, *(self._build(factories, seed, keys) for seed in self.seeds[1:])]
         found |= {name: torch.stack([scores[name] for scores in by_seed]) for name in factories}
         return {name: found[name] for name in self.explainers}
 
-    def _dense(self, name: str, source: Any, *shapes: tuple[int, ...]) -> Tensor:
+    def _dense(self, name: str, source: Any, by_seed: bool = False) -> Tensor:
+        """Scores by position in the training set."""
         if isinstance(source, Explainer):
-            _require_same_order(name, source._train, self.train)
-        return dense(name, measured_scores(name, source, self.measure), *shapes)
+            _require_same_order(name, TrainSet(source.train_dataset, whole=True), self.train)
+        shape = *self.shape[:2], len(self.train.dataset)
+        scores = measured_scores(name, source, self.measure)
+        return dense(name, scores, shape[1:], *[shape] * by_seed)[..., self.train.rows]
 
-    def _build(self, factories: dict[str, Any], keys: dict[str, str], seed: int) -> dict[str, Any]:
+    def _build(self, factories: dict[str, Any], seed: int, keys: dict[str, str]) -> dict[str, Any]:
         """Each factory's scores for the model of one seed, which is trained only if need be."""
-        cache, measure = self.retrainer.cache, self.measure
-        collation = fingerprint(self.train.collate)[:16] if keys else ""
-        files = {
-            name: f"scores-{key}-{collation}-{measure.key}-{seed}" for name, key in keys.items()
-        }
+        cache = self.retrainer.cache if keys else None
+        files = {name: f"scores-{key}-{seed}" for name, key in keys.items()}
         scores = {name: cache.get(files[name]) if cache else None for name in factories}
         missing = [name for name in factories if scores[name] is None]
         model = self.retrainer.model(seed) if missing else None
         for name in missing:
-            if model is None:
-                value = torch.full(self.shape[1:], torch.nan)
-            else:
-                watch = cache.calling(factories[name], keys[name]) if cache else nullcontext()
-                with watch, training(seed):
-                    explainer = self._call(factories[name], model, seed)
-                    value = self._dense(name, explainer, self.shape[1:])
+            value = torch.full(self.shape[1:], torch.nan)
+            if model is not None:
+                with training(seed):
+                    value = self._dense(name, self._call(factories[name], model, seed))
             scores[name] = value
-            if cache:
+            if cache and value.isfinite().all():
                 cache.put(files[name], value)
         return scores
 
@@ -101,10 +98,11 @@ class Evaluation:
 
 def _require_same_order(name: str, own: TrainSet, train: TrainSet) -> None:
     """Compares labels alone, since one of the two sets may be augmented."""
-    if own.dataset is train.dataset or len(own) != len(train):
+    if own.dataset is train.dataset or len(own.dataset) != len(train.dataset):
         return
-    for index in train.spread(32):
-        labels = (each.read(index[None]).labels for each in (own, train))
+    for position in train.spread(32):
+        index = train.rows[position]
+        labels = own.read(index[None]).labels, train.read(position[None]).labels
         if len({tuple(each.flatten().tolist()) for each in labels if each is not None}) > 1:
             raise InputError(
                 f"{name!r} has another label for training example {int(index)}; expected the "

@@ -10,9 +10,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError
-from ..problem.batch import read_batch
-from ..problem.data import TrainSet
-from ..tensors import checksum, require_finite, rows, wide
+from ..problem import TrainSet, are_flags, read_batch
+from ..tensors import require_finite, rows, wide
 
 _KINDS = ("auto", "margin", "output")
 
@@ -32,7 +31,6 @@ class Measure:
 
     Attributes:
         by_class: Whether this is the margin of a query's only label, which its loss follows.
-        key: A digest of what is measured.
         scale: A size that the outputs of a sound model may have.
     """
 
@@ -62,7 +60,6 @@ class Measure:
         self.target, self.chosen = int(target or 0), target is not None
         if several:
             _column(self.labels, self.target)  # a target out of range is refused at once
-        self.key = checksum([self.labels, torch.tensor([self.kind == "margin", self.target])])
         self.scale = max(1.0, float(self.labels.double().abs().max()) * (self.kind == "output"))
 
     def __call__(self, outputs: Tensor) -> Tensor:
@@ -95,7 +92,7 @@ class Measure:
         if not self.labels.is_floating_point():
             return "margin"
         labels = (train.read(index[None]).require_labels() for index in train.spread(256))
-        if not (_are_flags(self.labels) and all(map(_are_flags, labels))):
+        if not (are_flags(self.labels) and all(map(are_flags, labels))):
             return "output"
         for loss in losses:
             if isinstance(loss, nn.MSELoss) or loss is functional.mse_loss:
@@ -110,12 +107,8 @@ class Measure:
         )
 
 
-def _are_flags(labels: Tensor) -> bool:
-    return bool(((labels == 0) | (labels == 1)).all())
-
-
 def _signs(labels: Tensor) -> Tensor:
-    if not _are_flags(labels):
+    if not are_flags(labels):
         raise InputError(
             f"Labels from {labels.min().item()} to {labels.max().item()} for a single output; "
             'expected 0 or 1 for its margin. Pass measure="output" for regression.'

@@ -1,12 +1,10 @@
 """Makes each run once, here or through joblib, and keeps its outputs for the queries."""
 
-import hashlib
 import os
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,17 +16,14 @@ from torch.utils.data import Dataset, Subset
 from tqdm.auto import tqdm
 
 from ..errors import InputError, NumericalError
-from ..problem.batch import Batch
-from ..problem.isolation import isolated
-from ..problem.network import Network
+from ..problem import Batch, Network, TrainSet, device_of, isolated, seeded_globally, training
+from ..storage.digest import digest
 from ..tensors import wide
-from ._cache import Cache
-from ._fingerprint import fingerprint
+from ._cache import Cache, opened
 from ._measure import Measure
-from ._seeding import seeded_globally, training
 from .recipe import Recipe
 
-TrainFunction = Callable[[Dataset, int], nn.Module]
+type TrainFunction = Callable[[Dataset, int], nn.Module]
 
 _EXPLODED = 100.0  # times the size of the other runs' outputs
 
@@ -39,10 +34,6 @@ class Run(NamedTuple):
     seed: int
     bits: bytes
 
-    @classmethod
-    def keeping(cls, mask: Tensor, seed: int) -> "Run":
-        return cls(seed, np.packbits(mask.numpy()).tobytes())
-
     def kept(self) -> list[int]:
         return np.unpackbits(np.frombuffer(self.bits, np.uint8)).nonzero()[0].tolist()
 
@@ -50,7 +41,7 @@ class Run(NamedTuple):
         return int.from_bytes(self.bits).bit_count()
 
     def name(self) -> str:
-        return f"{self.seed}-{hashlib.sha256(self.bits).hexdigest()[:32]}"
+        return f"{self.seed}-{digest(self.bits)}"
 
 
 class Divergence(NamedTuple):
@@ -65,14 +56,14 @@ class Retrainer:
     """The runs of one evaluation.
 
     Attributes:
-        made: How many runs it has made, not counting those found in the cache.
+        made: How many runs it has made, not counting those found in the cache or made to check it.
         diverged: The runs that `scores` has left out.
     """
 
     def __init__(
         self,
         train_fn: TrainFunction,
-        dataset: Any,
+        train: TrainSet,
         measure: Measure,
         n_jobs: int | None,
         cache_dir: str | os.PathLike | None,
@@ -84,33 +75,54 @@ class Retrainer:
                 f"train_fn is a {type(train_fn).__name__}; expected a function (dataset, seed) "
                 "that returns a trained model. Write one, or use `metrics.Recipe`."
             )
-        self.train_fn, self.dataset, self.measure = train_fn, dataset, measure
+        self.train_fn, self.train, self.dataset, self.measure = (
+            train_fn,
+            train,
+            train.dataset,
+            measure,
+        )
         self.queries = replace(measure.queries, labels=None)
         self.n_jobs, self.show_progress = n_jobs, show_progress
         self.outputs: dict[Run, Tensor] = {}
         self.made = 0
         self.diverged: list[Divergence] = []
-        self.cache = None
-        if cache_dir is not None:
-            with seeded_globally(0):  # so that random augmentation reads the same each time
-                data = [fingerprint(dataset[index]) for index in range(len(dataset))]
-            context = data, self.queries.inputs, self.queries.kwargs, torch.get_default_dtype()
-            function = replace(train_fn, group_size=None) if type(train_fn) is Recipe else train_fn
-            self.cache = Cache(cache_dir, function if cache_key is None else cache_key, context)
+        self.cache: Cache | None = None
+        self._cache_dir, self._cache_key = cache_dir, cache_key
+        self._whole: dict[tuple[int, int], Tensor] = {}  # by seed and attempt
+        self._latest: tuple[int, nn.Module | None] | None = None
+
+    def open_cache(self, seed: int) -> None:
+        """Finds this training's runs in `cache_dir`. That takes a run, unless there is a key."""
+        if self._cache_dir is None:
+            return
+        with seeded_globally(0):  # so that random augmentation reads the same each time
+            data = digest(self.dataset[index] for index in self.train.rows.tolist())
+        identity = digest([data, self.queries.inputs, self.queries.kwargs, self._cache_key])
+        check = self._on_everything if self._cache_key is None else None
+        self.cache = opened(self._cache_dir, identity, seed, check)
+
+    def keeping(self, mask: Tensor, seed: int) -> Run:
+        """The run on these positions of the training set."""
+        return Run(seed, np.packbits(self.train.indexed(mask).numpy()).tobytes())
 
     def full(self, seed: int) -> Run:
         """The run on all of the data."""
-        return Run.keeping(torch.ones(len(self.dataset), dtype=torch.bool), seed)
+        return self.keeping(torch.ones(len(self.train), dtype=torch.bool), seed)
 
     def model(self, seed: int) -> nn.Module | None:
-        """Makes the full run in this process. Returns its model, unless that is not finite."""
-        run = self.full(seed)
-        self._say(f"Training on all the data with seed {seed}, for the factories to explain.")
-        with self._training():
-            model = _train(self.train_fn, self.dataset, run)
-        outputs = _outputs(model, self.queries)
-        self._keep(run, outputs)
-        return model if outputs.isfinite().all() else None
+        """The model of the full run, made in this process, unless it is not finite."""
+        if self._latest is None or self._latest[0] != seed:
+            self._whole.pop((seed, 0), None)
+        outputs = self._on_everything(seed, 0)
+        self._has(self.full(seed))
+        return self._latest[1] if self._latest and outputs.isfinite().all() else None
+
+    def _on_everything(self, seed: int, attempt: int) -> Tensor:
+        if (seed, attempt) not in self._whole:
+            self._say(f"Training on all the data with seed {seed}.")
+            self._latest = seed, _train(self.train_fn, self.dataset, self.full(seed))
+            self._whole[seed, attempt] = _outputs(self._latest[1], self.queries)
+        return self._whole[seed, attempt]
 
     def scores(self, runs: Sequence[Run]) -> list[Tensor]:
         """Each run's prediction score for every query. Those of a run that diverged are NaN."""
@@ -141,6 +153,10 @@ class Retrainer:
         stored = self.cache.get(run.name()) if self.cache and run not in self.outputs else None
         if stored is not None:
             self.outputs[run] = stored
+        elif (
+            run not in self.outputs and (run.seed, 0) in self._whole and run == self.full(run.seed)
+        ):
+            self._keep(run, self._whole[run.seed, 0])
         return run in self.outputs
 
     def _keep(self, run: Run, outputs: Tensor) -> None:
@@ -159,7 +175,7 @@ class Retrainer:
             for group in self._groups(runs)
         ]
         bar = tqdm(desc="Retraining", total=len(runs), unit="run", disable=not self.show_progress)
-        with self._training(), bar:
+        with bar:
             for finished in _in_parallel(jobs, self.n_jobs):
                 for run, outputs in finished:
                     self._keep(run, torch.from_numpy(outputs.copy()))
@@ -177,10 +193,6 @@ class Retrainer:
         for same in alike.values():
             count = -(-len(same) // most)
             yield from (same[start::count] for start in range(count))
-
-    def _training(self) -> AbstractContextManager:
-        cache = self.cache
-        return cache.calling(cache.function, cache.key) if cache else nullcontext()
 
     def _say(self, message: str) -> None:
         if self.show_progress:
@@ -227,7 +239,7 @@ def _train(train_fn: TrainFunction, dataset: Dataset, run: Run) -> nn.Module | N
 def _outputs(model: nn.Module | None, queries: Batch) -> Tensor:
     if model is None:
         return torch.tensor(torch.nan)
-    with seeded_globally(0), isolated(model):
+    with seeded_globally(0), isolated(device_of(model)):
         network = Network(model)
         return torch.cat([wide(network.forward(part)).cpu() for part in queries.split(256)])
 

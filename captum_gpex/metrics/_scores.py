@@ -13,13 +13,9 @@ from torch.utils.data import RandomSampler
 
 from ..errors import InputError
 from ..explainers.base import Explainer
-from ..problem.data import seeded
-from ..problem.isolation import isolated
-from ..problem.network import Network
-from ..problem.objective import Loss
-from ..tensors import at_least_single, require_finite, rows
+from ..problem import Network, Objective, device_of, isolated, seeded_globally
+from ..tensors import at_least_single, require_finite, rows, seeded
 from ._measure import Measure
-from ._seeding import seeded_globally
 
 _FAR = 100.0  # times the outputs' size: a label so far off that the loss's slope is constant
 
@@ -30,11 +26,12 @@ def measured_scores(name: str, source: Any, measure: Measure) -> Any:
         return source
     _check(name, source, "influence")
     queries = measure.queries
-    ours = isinstance(source, Explainer) and source._layer is None  # `attribute` is by the outputs
+    # `attribute` is by the outputs, unless a layer is explained.
+    ours = isinstance(source, Explainer) and not getattr(source, "layer", None)
     loss_fn = getattr(source, "test_loss_fn", None) or getattr(source, "loss_fn", None)
     if measure.by_class and not (ours and loss_fn):  # cross-entropy falls as the margin rises
         return ask(name, source, "influence", measure.inputs)
-    with isolated(source.model):
+    with isolated(device_of(source.model)):
         outputs = Network(source.model)(queries)
     slopes = measure.slopes(outputs)
     if not ours:
@@ -62,7 +59,7 @@ def measured_scores(name: str, source: Any, measure: Measure) -> Any:
 def _follows(loss_fn: Any, outputs: Tensor, labels: Tensor, slopes: Tensor) -> bool:
     """Whether the loss falls along the measure. With label smoothing, say, it does not."""
     with torch.inference_mode(False):
-        descent = -rows(Loss(loss_fn, outputs, labels).gradient(outputs, labels)).cpu()
+        descent = -rows(Objective(loss_fn, outputs, labels).gradient(outputs, labels)).cpu()
     return bool((torch.cosine_similarity(descent, slopes, eps=1e-300) > 1 - 1e-6).all())
 
 
@@ -128,10 +125,14 @@ def _weights_kept(explainer: Any) -> Iterator[None]:
     if isinstance(explainer, Explainer) or not isinstance(model, nn.Module):
         yield
         return
-    copies = [(parameter, parameter.data.clone()) for parameter in model.parameters()]
+    copies = [(tensor, tensor.data.clone()) for tensor in (*model.parameters(), *model.buffers())]
+    modes = [(module, module.training) for module in model.modules()]
     try:
-        with isolated(model), torch.enable_grad():
+        with isolated(device_of(model.eval())), torch.enable_grad():
             yield
     finally:
-        for parameter, values in copies:
-            parameter.data.copy_(values)
+        model.train(modes[0][1])
+        for module, mode in modes:
+            module.training = mode
+        for tensor, values in copies:
+            tensor.data.copy_(values)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn, optim
 from torch.func import functional_call
 
-from ..problem.batch import Batch
+from ..problem import Batch
 from ._stacked_layers import StackedLayers
 
 # These treat each weight alone, so that one optimiser over the stack is one for each model.

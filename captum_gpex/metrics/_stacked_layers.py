@@ -1,7 +1,7 @@
 """Faster linear layers and convolutions for a stack of models under `torch.vmap`.
 
 vmap's own rules transpose every weight gradient and keep convolutions channels first, which on a
-CPU costs all that stacking gains. In the rules here, every tensor's first axis is the model.
+CPU takes a third longer. In the rules here, every tensor's first axis is the model.
 """
 
 from collections.abc import Callable
@@ -53,10 +53,6 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _convolution(options: tuple, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """One grouped convolution, channels last; the next one finds its input in that layout."""
     stride, padding, dilation, groups = options
-    if x.ndim == 4:  # one spatial axis: give it a second of length 1
-        padding = padding if isinstance(padding, str) else (*padding, 0)
-        options = (*stride, 1), padding, (*dilation, 1), groups
-        return _convolution(options, x[..., None], weight[..., None], bias).squeeze(-1)
     merged = x.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
     bias = None if bias is None else bias.flatten()
     out = functional.conv2d(
@@ -81,13 +77,13 @@ def _unwrapped(rule: Callable, x: Tensor, weight: Tensor, bias: Tensor | None) -
 
 
 class StackedLayers(TorchFunctionMode):
-    """Sends the calls that `nn.Linear`, `nn.Conv1d` and `nn.Conv2d` make to the rules above."""
+    """Sends the calls that `nn.Linear` and `nn.Conv2d` make to the rules above."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rule: Callable | None = None
         if func is functional.linear and len(args) == 3 and args[1].ndim == 2:
             rule = _linear
-        elif func in (functional.conv1d, functional.conv2d) and len(args) == 7:
+        elif func is functional.conv2d and len(args) == 7:
             as_modules_call = all(isinstance(option, tuple | str) for option in args[3:6])
             if as_modules_call and args[0].ndim == args[1].ndim:
                 rule = partial(_convolution, args[3:])

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import NumericalError
-from ..problem.data import seeded
-from ..problem.problem import integer
+from ..problem import integer
+from ..tensors import seeded
 from ._checks import share_of
 from ._evaluation import RANDOM, Evaluation
-from ._retraining import Divergence, Run, TrainFunction
+from ._retraining import Retrainer, TrainFunction
 from .report import Report
 
 
@@ -38,8 +38,7 @@ class DatamodelingReport(Report):
         scores: Mapping[str, Tensor],
         masks: Tensor,
         measured: Tensor,
-        runs: int = 0,
-        diverged: Sequence[Divergence] = (),
+        made: Retrainer | None = None,
         ceiling: float = math.nan,
     ) -> None:
         self.masks, self.measured, self.ceiling = masks, measured, ceiling
@@ -49,7 +48,7 @@ class DatamodelingReport(Report):
             sums = (masks.double() @ s.double().T for s in by_seed if s.isfinite().all())
             tables = [_spearman_terms(predicted, measured) for predicted in sums]
             samples[name] = torch.stack(tables).mean(0) if tables else measured * torch.nan
-        super().__init__({"lds": samples}, runs, diverged)
+        super().__init__({"lds": samples}, made)
         self.lds = self.estimates("lds")
 
     def _caption(self) -> str:
@@ -85,12 +84,9 @@ def linear_datamodeling_score(
 
     The other arguments are those of `deletion_curves`.
     """
+    options = n_jobs, cache_dir, cache_key, show_progress
     evaluation = Evaluation(
-        *(explainers, train_fn, train_dataset, inputs, seeds, measure, target),
-        n_jobs=n_jobs,
-        cache_dir=cache_dir,
-        cache_key=cache_key,
-        show_progress=show_progress,
+        explainers, train_fn, train_dataset, inputs, seeds, measure, target, options
     )
     size, retrainer, generator = evaluation.size, evaluation.retrainer, seeded(2**31 - 1)
     count, subsets = share_of(size, fraction), integer("subsets", subsets, least=3)
@@ -98,7 +94,7 @@ def linear_datamodeling_score(
     scores = evaluation.scores()
     scores[RANDOM] = torch.randn(1, *evaluation.shape[1:], generator=generator)
 
-    runs = [Run.keeping(mask, seed) for seed in evaluation.seeds for mask in masks]
+    runs = [retrainer.keeping(mask, seed) for seed in evaluation.seeds for mask in masks]
     by_seed = torch.stack(retrainer.scores(runs)).unflatten(0, (-1, subsets))
     # Each seed shifts all its runs alike. Without this, a missing run would shift a subset's mean.
     shifts = by_seed.nanmean(1, keepdim=True)
@@ -109,9 +105,9 @@ def linear_datamodeling_score(
             f"Training diverged on all but {int(sound.sum())} subsets; expected 3 or more. "
             "Lower the learning rate."
         )
-    return DatamodelingReport(
-        scores, masks[sound], measured[sound], retrainer.made, retrainer.diverged, _ceiling(by_seed)
-    )
+    scores = {name: evaluation.train.indexed(each) for name, each in scores.items()}
+    masks = evaluation.train.indexed(masks)
+    return DatamodelingReport(scores, masks[sound], measured[sound], retrainer, _ceiling(by_seed))
 
 
 def _ceiling(by_seed: Tensor) -> float:

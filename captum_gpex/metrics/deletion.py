@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError, NumericalError
-from ..problem.data import seeded
+from ..tensors import seeded
 from ..visualization import plot_deletion_curves
 from ._checks import share_of
 from ._evaluation import RANDOM, Evaluation
-from ._retraining import Divergence, Run, TrainFunction
+from ._retraining import Retrainer, TrainFunction
 from ._scores import ranking
 from .estimate import Estimate, estimate
 from .report import Report
@@ -45,17 +45,13 @@ class DeletionReport(Report):
     }
 
     def __init__(
-        self,
-        changes: dict[str, Tensor],
-        fractions: Sequence[float],
-        runs: int = 0,
-        diverged: Sequence[Divergence] = (),
+        self, changes: dict[str, Tensor], fractions: Sequence[float], made: Retrainer | None = None
     ) -> None:
         samples = {
             key: {name: change[side].mean(0) for name, change in changes.items()}
             for side, key in enumerate(self.headings)
         }
-        super().__init__(samples, runs, diverged)
+        super().__init__(samples, made)
         self.changes, self.fractions = changes, tuple(fractions)
         self.auc_del_minus, self.auc_del_plus = map(self.estimates, self.headings)
         self.curves = {
@@ -115,20 +111,16 @@ def deletion_curves(
         seeds: Intervals cover the noise of training only if there are two or more.
         n_jobs: Passed to joblib, whose `parallel_config` can send the runs to a cluster.
         cache_dir: Keeps each finished run, so that a later call makes only the missing ones.
-            Runs are filed by the data, the queries, and all code and values that `train_fn`
-            reaches.
-        cache_key: Stands for `train_fn` in the cache. Change it whenever the training changes.
+            That call trains once on all the data, to see that the training is still the same.
+        cache_key: Saves that check, and stands for the training. Change it when that changes.
         measure: The prediction score: "margin" (the label's logit minus the log-sum-exp of the
             others), "output", or "auto", which is the output for regression and else the margin.
         target: Which output to follow, in a regression or multi-label task with several.
         show_progress: Whether to announce the number of runs and draw a bar.
     """
+    options = n_jobs, cache_dir, cache_key, show_progress
     evaluation = Evaluation(
-        *(explainers, train_fn, train_dataset, inputs, seeds, measure, target),
-        n_jobs=n_jobs,
-        cache_dir=cache_dir,
-        cache_key=cache_key,
-        show_progress=show_progress,
+        explainers, train_fn, train_dataset, inputs, seeds, measure, target, options
     )
     seeds, retrainer = evaluation.seeds, evaluation.retrainer
     fractions = list(fractions) if hasattr(fractions, "__iter__") else []
@@ -145,7 +137,9 @@ def deletion_curves(
         for side, count, s in product(Curves._fields, counts, range(len(seeds))):
             removed = orders[s, :, :count] if side == "minus" else orders[s, :, -count:]
             masks = torch.ones(orders[s].shape, dtype=torch.bool).scatter(1, removed, False)
-            runs += [Run.keeping(mask, seeds[s]) if explained[s] else full[s] for mask in masks]
+            runs += [
+                retrainer.keeping(mask, seeds[s]) if explained[s] else full[s] for mask in masks
+            ]
 
     measured, queries = retrainer.scores(full + runs), evaluation.shape[1]
     before = torch.stack(measured[: len(full)])
@@ -156,7 +150,7 @@ def deletion_curves(
             "Lower the learning rate."
         )
     changes = after.reshape(len(scores), 2, len(counts), len(seeds), queries) - before
-    return DeletionReport(dict(zip(scores, changes)), fractions, retrainer.made, retrainer.diverged)
+    return DeletionReport(dict(zip(scores, changes)), fractions, retrainer)
 
 
 def _random_scores(seeds: list[int], queries: int, size: int) -> Tensor:

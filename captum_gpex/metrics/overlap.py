@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..problem.batch import read_batch
-from ..problem.problem import integer
+from ..problem import integer, read_batch
 from ._checks import named
 from ._scores import ask, dense, ranking
 from .report import Report

@@ -15,13 +15,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from ..errors import InputError
-from ..problem.batch import Batch
-from ..problem.data import TrainSet, contents, seeded
-from ..problem.network import Network
-from ..problem.per_example import LossFunction
-from ..problem.problem import integer
-from ..tensors import close
-from ._seeding import seeded_globally, training
+from ..problem import Batch, LossFunction, Network, TrainSet, integer, seeded_globally, training
+from ..storage.digest import digest
+from ..tensors import close, seeded
 from ._stack import ELEMENTWISE, Stack
 
 _log = logging.getLogger(__name__)
@@ -138,7 +134,7 @@ class Recipe:
         return _Objective(model, self.loss_fn), self.optimizer_fn(model.parameters())
 
     def _examples(self, dataset: Dataset) -> TrainSet:
-        return TrainSet(DataLoader(dataset, collate_fn=self.collate_fn))
+        return TrainSet(DataLoader(dataset, collate_fn=self.collate_fn), whole=True)
 
     def _steps(
         self, optimizer: Optimizer, loss: Callable[[Tensor], Tensor], size: int, seed: int
@@ -199,7 +195,7 @@ class Recipe:
             if sum(t.nbytes for t in first.tensors()) * len(examples) > _TABLE_BYTES:
                 raise _Unstackable("the training set is too large to hold")
             table = examples.read(examples.shard)
-            if contents(table) != contents(examples.read(examples.shard)):
+            if digest(table.contents()) != digest(examples.read(examples.shard).contents()):
                 raise _Unstackable("the training set is augmented at random")
         return table
 
@@ -221,7 +217,7 @@ class _Objective(nn.Module):
 
     def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
         super().__init__()
-        self.model, self.network, self.loss_fn = model, Network(model), loss_fn
+        self.model, self.network, self.loss_fn = model, Network(model, live=True), loss_fn
         if isinstance(loss_fn, nn.Module):
             self.loss_fn = copy.deepcopy(loss_fn).to(self.network.device)
 

@@ -3,13 +3,13 @@
 import csv
 import html
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from ..errors import InputError
-from ._retraining import Divergence
+from ._retraining import Retrainer
 from .estimate import Estimate, estimate
 
 
@@ -18,19 +18,17 @@ class Report:
 
     Attributes:
         samples: By measure and name, the table of values behind each estimate.
-        runs: How many training runs the call made, not counting those it found in the cache.
+        runs: How many training runs the call made, beyond those that check its cache.
         diverged: The runs that were left out, each with `seed`, `reason` and `kept`.
     """
 
     headings: ClassVar[dict[str, str]]
 
     def __init__(
-        self,
-        samples: Mapping[str, Mapping[str, Tensor]],
-        runs: int = 0,
-        diverged: Sequence[Divergence] = (),
+        self, samples: Mapping[str, Mapping[str, Tensor]], made: Retrainer | None = None
     ) -> None:
-        self.samples, self.runs, self.diverged = samples, runs, list(diverged)
+        self.samples = samples
+        self.runs, self.diverged = (made.made, made.diverged) if made else (0, [])
         self.names = list(next(iter(samples.values())))
 
     def estimates(self, measure: str) -> dict[str, Estimate]:

@@ -1,1 +1,31 @@
 """What is explained: the network, its training set and its objective."""
+
+from .arguments import Temperature, check_temperature, integer, positive
+from .batch import LABEL_KEYS, Batch, labels_of, read_batch
+from .budget import Budget
+from .checkpoints import (
+    Checkpoints,
+    LoadFunction,
+    list_checkpoints,
+    load_checkpoint,
+    natural_order,
+    read_checkpoint,
+)
+from .data import TrainSet
+from .isolation import eager, explaining, isolated, seeded_globally, training
+from .network import (
+    Layer,
+    Network,
+    Weights,
+    capture,
+    device_of,
+    only_call,
+    output_tensor,
+    state_of,
+    unwrap,
+)
+from .objective import Objective
+from .per_example import LossFunction, PerExample
+from .problem import Problem, pose
+from .tasks import CLASSES, FLAGS, are_flags, default_loss, task_of
+from .workers import loader_like

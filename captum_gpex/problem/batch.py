@@ -53,6 +53,10 @@ class Batch:
         self.map(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
         return found
 
+    def contents(self) -> list[Tensor]:
+        """`tensors`, and the labels if there are any."""
+        return self.tensors() + ([] if self.labels is None else [self.labels])
+
     def split(self, size: int) -> list[Batch]:
         """Consecutive parts of at most `size` examples."""
         if len(self) <= size:

@@ -1,11 +1,8 @@
 """Reads weights from state dicts and from the files and folders that training loops write."""
 
-from __future__ import annotations
-
 import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,11 +13,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..errors import InputError, StorageError
-from .isolation import swapped
-from .network import Weights, unwrap
+from .network import Weights, state_of, unwrap
+from .twin import Twin
 
-Checkpoints = str | PathLike | Mapping | Iterable[Any]
-LoadFunction = Callable[[nn.Module, Any], float]
+type Checkpoints = str | PathLike | Mapping | Iterable[Any]
+type LoadFunction = Callable[[nn.Module, Any], float]
 
 _WEIGHT_FILES = ("*model*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _WRAPPERS = {"module", "_orig_mod", "default", "modules_to_save"}
@@ -58,20 +55,16 @@ def read_checkpoint(
     """A checkpoint's weights, under the model's own names, and its learning rate.
 
     Args:
-        model: Comes back unchanged.
+        model: Stays as it is; `load` gets a copy.
         checkpoint: A state dict, a module, or the path of a file or Hugging Face folder.
         load: Captum's `checkpoints_load_func`, which loads into a model and returns the rate.
     """
-    own = {k: v for k, v in unwrap(model).state_dict(keep_vars=True).items() if torch.is_tensor(v)}
+    own = state_of(model)
     if load is not None and load is not load_checkpoint:
-        with ExitStack() as stack:
-            stack.enter_context(swapped([(t, t.detach().clone()) for t in own.values()]))
-            tables: list[Any] = [t for m in model.modules() for t in (m._parameters, m._buffers)]
-            for table in tables:
-                if isinstance(table, dict):  # `assign=True` puts other tensors in their places
-                    stack.callback(table.update, dict(table))
-            rate = load(model, checkpoint)
-            weights = {k: v for k, v in unwrap(model).state_dict().items() if k in own}
+        twin = Twin(model, {id(t): t.detach().clone() for t in own.values()})
+        with twin.redirected():  # in case it loads into the model of its closure
+            rate = load(twin.model, checkpoint)
+        weights = {k: v for k, v in unwrap(twin.model).state_dict().items() if k in own}
         if not isinstance(rate, int | float | Tensor):
             raise InputError(f"checkpoints_load_func returned {rate!r}; expected a learning rate.")
         return weights, float(rate)

@@ -1,9 +1,9 @@
 """The training set: read by position, in batches, and sharded over ranks on request."""
 
-import hashlib
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self, cast
 
 import torch
 import torch.distributed as dist
@@ -19,31 +19,53 @@ from torch.utils.data import (
 from tqdm.auto import tqdm
 
 from ..errors import InputError
-from ..tensors import checksum
+from ..storage.digest import digest
+from ..tensors import seeded
+from .arguments import integer
 from .batch import Batch, read_batch
+from .isolation import showing_progress
+from .samplers import sampled_rows
+from .workers import Workers
+
+_GLANCE_ROWS, _GLANCE_BYTES = 512, 2**19  # of the data that every call reads again
 
 
 class TrainSet:
-    """Every example of a data set, whatever order or subset its loader would give.
+    """The examples that count, read by *position* among them, whatever order a loader would give.
+
+    A position is the index in the data set, unless the loader's sampler leaves examples out.
+
+    Args:
+        whole: Count every example, whatever the sampler.
 
     Attributes:
+        rows: The index in the data set of each position.
         shard: The positions that this process reads: all of them, unless distributed.
         ranks: How many processes share the set.
-        batch_size: How many examples share a pass. The memory budget may lower it.
+        batch_size: How many examples share a pass.
         ragged: Whether examples of different shapes cannot be collated.
-        show_progress: Whether passes draw a bar.
     """
 
     def __init__(
-        self, data: Dataset | DataLoader, batch_size: int | None = None, distributed: bool = False
+        self,
+        data: Dataset | DataLoader,
+        batch_size: int | None = None,
+        distributed: bool = False,
+        whole: bool = False,
     ) -> None:
         self.loader = data if isinstance(data, DataLoader) else None
-        self.dataset: Any = data.dataset if isinstance(data, DataLoader) else data
-        _check(self.dataset, self.loader, batch_size)
+        self.dataset = cast(Any, data if self.loader is None else self.loader.dataset)
+        _check(self.dataset, self.loader)
         self.collate = self.loader.collate_fn if self.loader is not None else default_collate
-        self.distributed = distributed
-        self.show_progress = False
-        self.ragged = False
+        self.distributed, self.ragged, self.workers = distributed, False, Workers(self.loader)
+        rows = None if whole else sampled_rows(self.loader)
+        self.whole, self.rows = (
+            rows is None,
+            torch.arange(len(self.dataset)) if rows is None else rows,
+        )
+        if not len(self):
+            raise InputError("The training set is empty; expected at least one example.")
+        self._seen: list[tuple[Tensor, int, str]] | None = None
         self.shard, self.ranks = torch.arange(len(self)), 1
         if distributed:
             if not dist.is_initialized() or dist.get_world_size() > len(self):
@@ -57,50 +79,68 @@ class TrainSet:
             _columns(self.dataset) if self.collate is default_collate else ((), None)
         )
         # Tensors are sliced at no cost, so for a small model the count of batches is what matters.
-        self.batch_size = batch_size or (2048 if self._columns else 256)
+        usual = 2048 if self._columns else 256
+        self.batch_size = usual if batch_size is None else integer("batch_size", batch_size)
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.rows)
 
-    def read(self, indices: Tensor) -> Batch:
+    def sized(self, batch_size: int) -> Self:
+        """The same set in batches of at most this size."""
+        other = copy.copy(self)
+        other.batch_size = max(1, min(self.batch_size, batch_size))
+        return other
+
+    def read(self, positions: Tensor) -> Batch:
         """The examples at these positions, as one batch. It may share the data set's memory."""
+        indices = self.rows[positions]
         if not self._columns:
-            raw = self.collate([self.dataset[index] for index in indices.tolist()])
-            return self._batch(raw, indices)
+            return self._batch(self.collate([self.dataset[i] for i in indices.tolist()]), indices)
         at = indices if self._positions is None else self._positions[indices]
         first = int(at[0]) if len(at) else 0
         if torch.equal(at, torch.arange(first, first + len(at))):
             return self._batch([c[first : first + len(at)] for c in self._columns], indices)
         return self._batch([c.index_select(0, at.to(c.device)) for c in self._columns], indices)
 
-    def batches(self, indices: Tensor | None = None, task: str = "Reading") -> Iterator[Batch]:
-        """The examples at `indices`, by default this process's shard, in order."""
-        return self.stream(self.split(self.shard if indices is None else indices), task)
+    def positions(self, indices: Tensor) -> Tensor:
+        """The inverse of `rows`."""
+        return indices if self.whole else torch.searchsorted(self.rows, indices.contiguous())
 
-    def split(self, indices: Tensor) -> Sequence[Tensor]:
+    def indexed(self, values: Tensor) -> Tensor:
+        """Values by position along the last axis, as values by index. The others are zero."""
+        if self.whole:
+            return values
+        full = values.new_zeros(*values.shape[:-1], len(self.dataset))
+        return full.index_copy_(-1, self.rows.to(values.device), values)
+
+    def batches(self, positions: Tensor | None = None, task: str = "Reading") -> Iterator[Batch]:
+        """The examples at these positions, by default this process's shard, in order."""
+        return self.stream(self.split(self.shard if positions is None else positions), task)
+
+    def split(self, positions: Tensor) -> Sequence[Tensor]:
         """Runs of positions that each fit one pass."""
-        return indices.split(self.batch_size) if len(indices) else ()
+        return positions.split(self.batch_size) if len(positions) else ()
 
     def stream(self, parts: Sequence[Tensor], task: str) -> Iterator[Batch]:
         """A batch for each run of positions, read by the loader's workers if it has any."""
-        batches: Any = map(self.read, parts)
-        if self.loader is not None and self.loader.num_workers and len(parts) > 1:
-            loader = loader_like(self.loader, [part.tolist() for part in parts], torch.Generator())
-            batches = map(self._batch, loader, parts)
-        if self.show_progress:
-            batches = tqdm(batches, desc=task, total=len(parts), unit="batch")
-        return iter(batches)
+        lists = [self.rows[part].tolist() for part in parts] if self.loader is not None else []
+        ahead = self.workers.read(lists) if len(lists) > 1 else iter(())
+        for part in tqdm(parts, task, unit="batch") if showing_progress.get() else parts:
+            raw = next(ahead, None)
+            yield self.read(part) if raw is None else self._batch(raw, self.rows[part])
 
     def labels(self) -> Tensor | None:
         """Every label, if that takes no reading."""
         if len(self._columns) < 2:
             return None
-        labels = self._columns[-1]
-        return labels if self._positions is None else labels[self._positions]
+        labels = (
+            self._columns[-1] if self._positions is None else self._columns[-1][self._positions]
+        )
+        return labels if self.whole else labels[self.rows]
 
-    def own(self, indices: Tensor) -> Tensor:
+    def own(self, positions: Tensor) -> Tensor:
         """Those of the positions that lie in this process's shard."""
-        return indices[(self.shard[0] <= indices) & (indices <= self.shard[-1])]
+        return positions[(self.shard[0] <= positions) & (positions <= self.shard[-1])]
 
     def half(self, number: int, seed: int) -> Tensor:
         """Sorted positions of a random half; numbers `2j` and `2j + 1` are complements.
@@ -138,36 +178,44 @@ class TrainSet:
         dist.all_gather_object(parts, tensor.cpu())
         return torch.cat(parts, dim).to(tensor.device)
 
-    def stamp(self) -> tuple[int, ...]:
-        """A free sign of change: the length, and the edit counts of tensors held in memory."""
-        return len(self), *(c._version for c in self._columns if not c.is_inference())
+    def watch(self) -> None:
+        """From now on, remembers a digest of the batch in which each example is first read."""
+        self._seen, self._unseen = [], torch.ones(len(self.dataset), dtype=torch.bool)
+        self._edits = self._edit_counts()
 
-    def fingerprint(self) -> str:
-        """A digest of every example, which takes one reading of the set."""
-        size = 1 if self.ragged else 64
-        parts = torch.arange(len(self)).split(size)
-        return hashlib.sha256("".join(contents(self.read(p)) for p in parts).encode()).hexdigest()
+    def is_unchanged(self, thorough: bool) -> bool:
+        """Whether what was read is still the same: all of it, or as much as a glance covers."""
+        if len(self.dataset) != len(self._unseen):
+            return False
+        now, rows, size = copy.copy(self), 0, 0
+        if self._columns:  # the data set may hold other tensors by now
+            now._columns, now._positions = _columns(self.dataset)
+        thorough = thorough or now._edit_counts() != self._edits
+        for indices, nbytes, before in self._seen or ():
+            rows, size = rows + len(indices), size + nbytes
+            if not thorough and (rows > _GLANCE_ROWS or size > _GLANCE_BYTES):
+                break
+            if digest(now.read(self.positions(indices)).contents()) != before:
+                return False
+        self._edits = now._edit_counts()
+        return True
+
+    def _edit_counts(self) -> list[tuple[int, int]]:
+        """A free sign that tensors in memory may have changed."""
+        return [(id(c), c._version) for c in self._columns if not c.is_inference()]
+
+    def contents(self) -> Iterator[list[Tensor]]:
+        """Every example's tensors, in batches that do not depend on `batch_size`."""
+        parts = torch.arange(len(self)).split(1 if self.ragged else 64)
+        return (self.read(part).contents() for part in parts)
 
     def _batch(self, raw: Any, indices: Tensor) -> Batch:
-        return replace(read_batch(raw), indices=indices, role="training example")
-
-
-def seeded(seed: int, stream: int = 0) -> torch.Generator:
-    """A CPU generator of its own, which leaves the global one alone."""
-    return torch.Generator().manual_seed((int(seed) + 1_000_003 * stream) % 2**64)
-
-
-def contents(batch: Batch) -> str:
-    """A digest of a batch's inputs and labels."""
-    return checksum(batch.tensors() + ([] if batch.labels is None else [batch.labels]))
-
-
-def loader_like(loader: DataLoader, batch_sampler: Any, generator: Any) -> DataLoader:
-    """A loader with the same data set, collation and workers, but other batches."""
-    settings = "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context"
-    settings += " prefetch_factor persistent_workers"
-    kept = {name: getattr(loader, name) for name in settings.split()}
-    return DataLoader(loader.dataset, batch_sampler=batch_sampler, generator=generator, **kept)
+        batch = replace(read_batch(raw), indices=indices, role="training example")
+        if self._seen is not None and self._unseen[indices].any():
+            contents = batch.contents()
+            self._seen.append((indices, sum(t.nbytes for t in contents), digest(contents)))
+            self._unseen[indices] = False
+        return batch
 
 
 def _columns(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
@@ -182,7 +230,7 @@ def _columns(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
     return (), None
 
 
-def _check(dataset: Any, loader: DataLoader | None, batch_size: int | None) -> None:
+def _check(dataset: Any, loader: DataLoader | None) -> None:
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset | tuple) or not indexable:
         raise InputError(
@@ -194,7 +242,3 @@ def _check(dataset: Any, loader: DataLoader | None, batch_size: int | None) -> N
             "The loader has batch_size=None, so its data set holds batches; expected single "
             "examples, which scores are indexed by. Pass a data set of examples."
         )
-    if len(dataset) == 0:
-        raise InputError("The training set is empty; expected at least one example.")
-    if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
-        raise InputError(f"batch_size is {batch_size!r}; expected a positive integer or None.")

@@ -1,95 +1,126 @@
-"""Puts a model and the process in a known state for a call, and back as they were after it."""
+"""Puts the thread and the process in a known state for a call, and back as they were after it."""
 
 import random
 import sys
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
+_SEEDING = threading.RLock()  # a Dask worker runs jobs in threads, which share the generators
+
+showing_progress = ContextVar("showing_progress", default=False)
 explaining = ContextVar("explaining", default=False)  # whether a pass is ours, not the user's
 
 
 @contextmanager
-def isolated(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, full precision and no gradients, whatever the caller has set.
-
-    Afterwards the model's flags and buffers and every global random state are as before.
-    """
-    modules = list(model.modules())
-    devices = {tensor.device for tensor in model.parameters()}
+def isolated(device: torch.device, show_progress: bool = False) -> Iterator[None]:
+    """Full precision and no gradients, whatever the caller has set. No random state moves."""
     with ExitStack() as stack:
         stack.callback(explaining.reset, explaining.set(True))
+        stack.callback(showing_progress.reset, showing_progress.set(show_progress))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "There is a performance drop")  # from our use of vmap
-        stack.enter_context(torch.random.fork_rng([d for d in devices if d.type == "cuda"]))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for kind in {"cpu", *(device.type for device in devices)} - {"meta"}:
+        for kind in {"cpu", device.type} - {"meta"}:
             stack.enter_context(torch.autocast(kind, enabled=False))
-        _plain_kernels(stack, recurrent=any(isinstance(m, nn.RNNBase) for m in modules))
-        if any(module.training for module in modules):
-            stack.callback(_set_modes, model, model.training, [(m, m.training) for m in modules])
-            _set_modes(model, False, [])
-        # A forward pass may write to buffers, and renormalises an embedding with `max_norm`.
-        written = [m.weight for m in modules if getattr(m, "max_norm", None) is not None]
-        for module in modules:
-            if isinstance(module._buffers, dict) and module._buffers:
-                stack.callback(module._buffers.update, dict(module._buffers))
-        stack.enter_context(swapped([(t, t.clone()) for t in [*model.buffers(), *written]]))  # type: ignore[misc,operator]
+        if device.type == "cuda":
+            stack.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
+            stack.enter_context(_CUDNN)
+        stack.enter_context(_PROCESS)
         yield
 
 
 @contextmanager
-def swapped(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """Points each tensor at other values for a while. Nothing is copied or overwritten."""
-    originals = [tensor.data for tensor, _ in pairs]
-    try:
-        for tensor, values in pairs:
-            tensor.data = values
+def seeded_globally(seed: int) -> Iterator[None]:
+    """Seeds PyTorch, NumPy and `random`, and puts their states back afterwards."""
+    kind = getattr(torch.accelerator.current_accelerator(), "type", "cpu")
+    devices = range(torch.accelerator.device_count())
+    with _SEEDING, torch.random.fork_rng(devices, device_type=kind), ExitStack() as stack:
+        _keep_generators(stack)
+        torch.manual_seed(seed)
+        reseed(seed)
         yield
-    finally:
-        for (tensor, _), values in zip(pairs, originals):
-            tensor.data = values
+
+
+@contextmanager
+def training(seed: int) -> Iterator[None]:
+    """Seeded generators, and gradients even where the caller has turned them off."""
+    with seeded_globally(seed), torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def eager() -> AbstractContextManager:
-    """Runs compiled modules as they were written."""
+    """Runs compiled functions as they were written."""
     if "torch._dynamo" not in sys.modules:  # then nothing is compiled, and the import is slow
         return nullcontext()
     return torch.compiler.set_stance("force_eager")
 
 
-def _set_modes(model: nn.Module, mode: bool, modes: list[tuple[nn.Module, bool]]) -> None:
-    with suppress(NotImplementedError):  # an exported model keeps the mode it was exported in
-        model.train(mode)  # models may override it
-    for module, training in modes:
-        module.training = training
+def reseed(seed: int) -> None:
+    """Seeds the CPU's global generators, which `isolated` puts back."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
-def _plain_kernels(stack: ExitStack, recurrent: bool) -> None:
-    """Turns off what would round coarsely, or hide a layer's products from autograd."""
+class _Shared:
+    """A change to the whole process: the first thread in makes it, and the last out undoes it."""
 
-    def change(owner: Any, name: str, value: Any) -> None:
-        if (before := getattr(owner, name)) not in (value, "none"):
-            stack.callback(setattr, owner, name, before)
-            setattr(owner, name, value)
+    def __init__(self, change: Callable[[ExitStack], None]) -> None:
+        self.change, self.stack, self.lock, self.users = change, ExitStack(), threading.Lock(), 0
 
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.change(self.stack)
+            self.users += 1
+
+    def __exit__(self, *_: Any) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.stack.close()
+
+
+def _keep_generators(stack: ExitStack) -> None:
+    stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state())
+
+
+def _process(stack: ExitStack) -> None:
+    _keep_generators(stack)
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", "There is a performance drop")  # from our use of vmap
     backends: Any = torch.backends
-    for owner in (backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv):
-        change(owner, "fp32_precision", "ieee")
-    if torch.cuda.is_initialized():
-        change(backends.cudnn.conv, "fp32_precision", "ieee")
-    if recurrent:
-        change(backends.mkldnn, "enabled", False)
-        change(backends.cudnn, "enabled", False)
-    stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
-    backends.mha.set_fastpath_enabled(False)
+    owners = backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv
+    older = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"
+    _full_precision(stack, owners, *older)
     stack.enter_context(eager())
+
+
+def _cudnn(stack: ExitStack) -> None:
+    cudnn: Any = torch.backends.cudnn
+    older = lambda: cudnn.allow_tf32, lambda value: setattr(cudnn, "allow_tf32", value), False
+    _full_precision(stack, (cudnn.conv, cudnn.rnn), *older)
+
+
+def _full_precision(stack: ExitStack, owners: Any, get: Any, put: Any, exact: Any) -> None:
+    """Torch has a switch for each operation and an older one for all, which must agree."""
+    if all(owner.fp32_precision in ("ieee", "none") for owner in owners):
+        return
+    for owner in owners:
+        stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+    with suppress(RuntimeError):  # the user's own disagree
+        stack.callback(put, get())
+        put(exact)
+    for owner in owners:
+        owner.fp32_precision = "ieee"
+
+
+_PROCESS, _CUDNN = _Shared(_process), _Shared(_cudnn)

@@ -2,80 +2,94 @@
 
 from __future__ import annotations
 
-import copy
 import difflib
 import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError
-from ..gradients.smoothing import Smoothing
-from ..tensors import checksum, require_finite
+from ..tensors import require_finite
 from .batch import Batch
-from .isolation import swapped
+from .plain import PlainNorms, unfuse
+from .twin import Twin
 
-Layer = str | nn.Module
-Weights = Mapping[str, Tensor]
+type Layer = str | nn.Module
+type Weights = Mapping[str, Tensor]
+type Mode = Callable[[int], AbstractContextManager]  # entered for a pass over that many examples
 
 
 class Network:
     """A model as a function from a batch to a tensor with one row per example.
 
-    Call it inside `isolated(model)`.
+    It runs a `Twin` in evaluation mode, so nothing that it does shows in the user's model.
 
     Args:
         model: The user's model. `torch.compile` and data-parallel wrappers are looked through.
         layer: A submodule whose output stands for the model's.
+        weights: Other values for some parameters and buffers.
+        live: Run the model itself, in whatever mode it is in: for training it.
+
+    Attributes:
+        model: The twin.
+        weights: The twin's tensors that have other values than the model's.
+        overwrites: Whether a pass may work on its inputs in place.
+        channels_last: Whether images are run in that layout.
+        leaks: Whether a pass may reach the user's own tensors, as through a global variable.
     """
 
-    def __init__(self, model: nn.Module, layer: Layer | None = None) -> None:
-        if not isinstance(model, nn.Module):
-            raise InputError(f"model is a {type(model).__name__}; expected a torch.nn.Module.")
+    overwrites, channels_last, leaks, _ndim = True, False, True, 0
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layer: Layer | None = None,
+        weights: Weights | None = None,
+        live: bool = False,
+    ) -> None:
         self.given, self.model = model, unwrap(model)
-        self.layer = None if layer is None else self.module(layer)
         self.weights: Weights = {}
+        if live:
+            self.leaks = False
+        else:
+            own = state_of(model) if weights else {}
+            values = {id(own[name]): value.to(own[name]) for name, value in (weights or {}).items()}
+            self.twin = Twin(self.model, values)
+            self.model = self.twin.model
+            _evaluate(self.model)
+            own = state_of(self.model) if weights else {}
+            self.weights = {name: own[name].detach() for name in weights or ()}
+        self.layer = None if layer is None else self.name(layer)
         self.named = dict(self.model.named_parameters())
+        self.trainable = [name for name, p in self.named.items() if p.requires_grad]
         floating = [p for p in self.named.values() if p.is_floating_point()]
         self.device = floating[0].device if floating else torch.device("cpu")
         self.dtype = floating[0].dtype if floating else torch.get_default_dtype()
-        self._swaps: list[tuple[Tensor, Tensor]] = []
-        self.overwrites = True  # until known otherwise
-        self.channels_last = False
-        self.smooth = False  # whether gradients are those of `Smoothing`
-        self._ndim = 0
 
     def __call__(self, batch: Batch) -> Tensor:
         """The outputs, (examples, ...), checked to be finite."""
-        with self.in_place(), torch.no_grad():
+        with torch.no_grad():
             return self.checked(self.forward(batch), batch)
 
     def at(self, weights: Weights) -> Network:
         """The same model at other values of these parameters and buffers."""
-        other = copy.copy(self)
-        own = self.model.state_dict(keep_vars=True)
-        other.weights = {name: value.to(own[name]) for name, value in weights.items()}
-        other._swaps = [(own[name], value) for name, value in other.weights.items()]
+        other = Network(self.given, self.layer, weights)
+        for name in ("overwrites", "channels_last", "leaks", "_ndim"):
+            setattr(other, name, getattr(self, name))
         return other
 
     @contextmanager
-    def in_place(self, tracked: Collection[str] | None = None) -> Iterator[None]:
-        """Puts this network's weights in the model, with gradients by `tracked` alone."""
-        with ExitStack() as stack:
-            stack.enter_context(swapped(self._swaps))
-            if tracked is not None:
-                stack.enter_context(torch.enable_grad())
-                for name, parameter in self.named.items():
-                    if parameter.requires_grad != (name in tracked):
-                        stack.callback(parameter.requires_grad_, parameter.requires_grad)
-                        parameter.requires_grad_(name in tracked)
+    def tracking(self, names: Collection[str]) -> Iterator[None]:
+        """Gradients on, and by these parameters alone."""
+        with ExitStack() as stack, torch.enable_grad():
+            for name, parameter in self.named.items():
+                if parameter.requires_grad != (name in names):
+                    stack.callback(parameter.requires_grad_, parameter.requires_grad)
+                    parameter.requires_grad_(name in names)
             yield
 
     def place(self, batch: Batch, copy: bool = True) -> Batch:
@@ -87,23 +101,16 @@ class Network:
 
         return batch.map(move)
 
-    def overwrites_inputs(self, batch: Batch) -> bool:
-        """Whether a pass works on its inputs in place."""
-        batch = self.place(batch)
-        versions = [tensor._version for tensor in batch.tensors()]
-        self.forward(batch, place=False)
-        return versions != [tensor._version for tensor in batch.tensors()]
-
-    def forward(self, batch: Batch, place: bool = True) -> Tensor:
-        """One pass with whatever weights and gradient mode are in force."""
+    def forward(self, batch: Batch, place: bool = True, mode: Mode | None = None) -> Tensor:
+        """One pass in whatever gradient mode is in force."""
         batch = self.place(batch, self.overwrites) if place else batch
         outputs = None
         if place and self.channels_last:
             try:
-                outputs = self._outputs(batch.map(_channels_last)).contiguous()
+                outputs = self._outputs(batch.map(_channels_last), mode).contiguous()
             except RuntimeError:  # a `view` after a convolution; any other fault comes up again
                 self.channels_last = False
-        outputs = self._outputs(batch) if outputs is None else outputs
+        outputs = self._outputs(batch, mode) if outputs is None else outputs
         if len(batch) == 1 and (outputs.ndim < self._ndim or outputs.shape[:1] != (1,)):
             outputs = outputs[None]  # the model squeezed the batch axis away
         if len(batch) and outputs.shape[:1] != (len(batch),):
@@ -132,13 +139,13 @@ class Network:
         return True
 
     def module(self, layer: Layer) -> nn.Module:
-        """The submodule with this name, or this very submodule."""
-        return dict(self.model.named_modules(remove_duplicate=False))[self.name(layer)]
+        """The twin's submodule that has this name, or stands for this module."""
+        return self.model.get_submodule(self.name(layer))
 
     def name(self, layer: Layer) -> str:
         """A submodule's name within the unwrapped model."""
         modules = dict(self.model.named_modules(remove_duplicate=False))
-        for name, module in modules.items():
+        for name, module in (*modules.items(), *unwrap(self.given).named_modules()):
             if module is layer or name == layer:
                 return name
         if isinstance(layer, str) and layer.startswith(("module.", "_orig_mod.")):
@@ -160,23 +167,22 @@ class Network:
             raise InputError(f"No parameters in layers={layers!r}; choose layers that have some.")
         return list(dict.fromkeys(names))
 
-    def fingerprint(self) -> str:
-        """A digest of the model's own parameters and persistent buffers."""
-        return checksum(v for v in self.model.state_dict().values() if isinstance(v, Tensor))
-
-    def _outputs(self, batch: Batch) -> Tensor:
+    def _outputs(self, batch: Batch, mode: Mode | None) -> Tensor:
         with ExitStack() as modes:
+            if self.leaks:
+                modes.enter_context(self.twin.redirected())
             if torch.is_grad_enabled() and len(batch) == 1:
-                modes.enter_context(_PlainNorms())
-            if torch.is_grad_enabled() and self.smooth:
-                modes.enter_context(Smoothing(len(batch)))
+                modes.enter_context(PlainNorms())
+            if mode is not None:
+                modes.enter_context(mode(len(batch)))
             if self.layer is None:
-                return output_tensor(self._run(batch))
-            with capture(self.layer) as calls:
-                self._run(batch)
-        return only_call(calls, self.layer)[1]
+                return output_tensor(self.run(batch))
+            with capture(layer := self.model.get_submodule(self.layer)) as calls:
+                self.run(batch)
+        return only_call(calls, layer)[1]
 
-    def _run(self, batch: Batch) -> Any:
+    def run(self, batch: Batch) -> Any:
+        """What the model returns for a placed batch."""
         if len(batch.inputs) == 1 and isinstance(mapping := batch.inputs[0], dict):
             first = next(iter(inspect.signature(self.model.forward).parameters), None)
             if (first in mapping or first == "args") and self.accepts(**mapping):
@@ -193,20 +199,11 @@ class Network:
             ) from error
 
 
-class _PlainNorms(TorchFunctionMode):
-    """Gives batch and instance norms plain strides, forwards and backwards.
-
-    For one example with channels last, their backward pass on a CPU is wrong in torch 2.14.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (F.batch_norm, F.instance_norm):
-            return func(*args, **(kwargs or {}))
-        plain = partial(torch.clone, memory_format=torch.contiguous_format)
-        result = func(plain(args[0]), *args[1:], **(kwargs or {}))
-        if result.requires_grad:
-            result.register_hook(lambda gradient: gradient if gradient is None else plain(gradient))
-        return result
+def _evaluate(twin: nn.Module) -> None:
+    with suppress(NotImplementedError):  # an exported model keeps the mode it was exported in
+        if any(module.training for module in twin.modules()):
+            twin.train(False)
+    unfuse(twin)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -215,9 +212,22 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside `torch.compile` and data-parallel wrappers."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model is a {type(model).__name__}; expected a torch.nn.Module.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     return unwrap(model._orig_mod) if hasattr(model, "_orig_mod") else model  # type: ignore[arg-type]
+
+
+def state_of(model: nn.Module) -> dict[str, Tensor]:
+    """The unwrapped model's parameters and persistent buffers themselves, by name."""
+    state = unwrap(model).state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model's first parameter is."""
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
 def output_tensor(result: Any) -> Tensor:

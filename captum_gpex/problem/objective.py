@@ -1,18 +1,17 @@
-"""Derivatives of the per-example loss by the outputs, right at any margin."""
+"""The one place that knows the task: the per-example loss and its derivatives, at any margin."""
 
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..tensors import close, rows, wide
-from .data import seeded
+from ..tensors import close, rows, seeded, wide
 from .per_example import LossFunction, PerExample
 
 _SATURATED = 100.0  # a logit whose probability rounds to 0 or 1
 
 
-class Loss:
+class Objective:
     """A loss, and what a few examples reveal about its form.
 
     Args:

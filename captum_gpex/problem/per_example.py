@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError
 
-LossFunction = Callable[[Tensor, Tensor], Tensor]
+type LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 _BY_CLASS = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _BY_ELEMENT = {
@@ -32,11 +32,10 @@ class PerExample:
     """
 
     def __init__(self, loss_fn: LossFunction) -> None:
-        scripted = isinstance(loss_fn, torch.jit.ScriptModule | torch.jit.ScriptFunction)
-        if scripted or isinstance(loss_fn, type) or not callable(loss_fn):
+        if isinstance(loss_fn, type) or not callable(loss_fn):
             raise InputError(
-                f"loss_fn is {loss_fn!r}; expected a function of outputs and labels, not a class "
-                "and not scripted. Pass `nn.CrossEntropyLoss()`, say."
+                f"loss_fn is {loss_fn!r}; expected a function of outputs and labels, not a class. "
+                "Pass `nn.CrossEntropyLoss()`, say."
             )
         self.loss_fn = loss_fn
         self.known = type(loss_fn) in _KNOWN.values() or any(loss_fn is f for f in _KNOWN)

@@ -1,4 +1,7 @@
-"""Chooses the loss when the user gives none, and refuses where that would be a guess."""
+"""The table of tasks that labels can stand for, with each one's default loss and decision."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -6,61 +9,68 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..tensors import rows
-from .batch import Batch
 from .per_example import LossFunction
 
 
-def default_loss(outputs: Tensor, labels: Tensor, probabilities: bool) -> LossFunction:
-    """Cross-entropy for classes, binary cross-entropy for flags, else the mean squared error.
+class Task(NamedTuple):
+    """A default loss, and how outputs become decisions. A regression decides nothing."""
 
-    Args:
-        outputs: Some outputs of the model.
-        labels: Some labels, not necessarily of the same examples.
-        probabilities: Whether the model ends in a softmax or a sigmoid.
-    """
-    shape, width = outputs.shape[1:], outputs[0].numel()
-    floating, flags = labels.is_floating_point(), bool(((labels == 0) | (labels == 1)).all())
-    elementwise = labels[0].numel() == width
-    simplex = width > 1 and elementwise and _on_simplex(labels)
-    if elementwise and not flags and not simplex:
-        return F.mse_loss
-    if probabilities or (width > 1 and _on_simplex(outputs)):
-        raise _guess("The model's outputs are already probabilities", "nn.BCELoss(), say")
-    if simplex:
-        return F.cross_entropy
-    if elementwise:
-        if width == 1 and floating:
-            choice = "nn.BCEWithLogitsLoss() or nn.MSELoss()"
-            raise _guess("One output with float labels of 0 and 1 may be either task", choice)
-        return F.binary_cross_entropy_with_logits
-    if floating and not (labels == labels.round()).all():
-        return F.mse_loss  # which explains that these labels would broadcast
-    if len(shape) > 1 and labels.ndim == outputs.ndim - 1:
-        first, last = labels.shape[1:] == shape[1:], labels.shape[1:] == shape[:-1]
-        if first and last:
-            raise _guess(f"Outputs of shape {tuple(shape)} have two possible class axes", "yours")
-        if last:
-            return _classes_last
-    return F.cross_entropy
-
-
-def require_suited(default: LossFunction, outputs: Tensor, batch: Batch) -> None:
-    """Refuses training labels that belie a default loss which was chosen from a sample."""
-    labels = batch.require_labels()
-    if default is F.binary_cross_entropy_with_logits:
-        suited = bool(((labels == 0) | (labels == 1)).all())
-    else:
-        suited = (
-            default is not F.cross_entropy or labels.shape != outputs.shape or _on_simplex(labels)
-        )
-    if not suited:
-        first, last = batch.indices[[0, -1]].tolist()
-        cause = f"Most labels look like classes, but not all of examples {first} to {last}"
-        raise _guess(cause, "nn.MSELoss() or nn.BCEWithLogitsLoss(), say")
+    loss: LossFunction
+    decide: Callable[[Tensor], Tensor] | None
 
 
 def _classes_last(outputs: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(outputs.movedim(-1, 1), labels)
+
+
+CLASSES = Task(F.cross_entropy, lambda outputs: outputs.argmax(1))
+CLASSES_LAST = Task(_classes_last, lambda outputs: outputs.argmax(-1))
+FLAGS = Task(F.binary_cross_entropy_with_logits, lambda outputs: outputs > 0)
+VALUES = Task(F.mse_loss, None)
+
+
+def task_of(outputs: Tensor, labels: Tensor) -> Task:
+    """The task that some outputs and some labels suggest, not necessarily of the same examples."""
+    width, count = outputs[0].numel(), labels[0].numel()
+    if count == width:
+        return (
+            CLASSES if width > 1 and _on_simplex(labels) else FLAGS if are_flags(labels) else VALUES
+        )
+    if count > width or (labels != labels.long()).any():
+        return VALUES  # whose loss explains that these labels would broadcast
+    last = outputs.ndim > 2 and labels.shape[1:] == outputs.shape[1:-1] != outputs.shape[2:]
+    return CLASSES_LAST if last else CLASSES
+
+
+def default_loss(outputs: Tensor, labels: Tensor, probabilities: bool) -> LossFunction:
+    """The task's loss, unless that would be a guess.
+
+    Args:
+        probabilities: Whether the model ends in a softmax or a sigmoid.
+    """
+    task, shape, width = task_of(outputs, labels), outputs.shape[1:], outputs[0].numel()
+    if task is not VALUES and (probabilities or (width > 1 and _on_simplex(outputs))):
+        raise _guess("The model's outputs are already probabilities", "nn.BCELoss(), say")
+    if task is FLAGS and width == 1 and labels.is_floating_point():
+        choice = "nn.BCEWithLogitsLoss() or nn.MSELoss()"
+        raise _guess("One output with float labels of 0 and 1 may be either task", choice)
+    if task is CLASSES and len(shape) > 1 and labels.shape[1:] == shape[1:] == shape[:-1]:
+        raise _guess(f"Outputs of shape {tuple(shape)} have two possible class axes", "yours")
+    return task.loss
+
+
+def require_suited(default: LossFunction, outputs: Tensor, labels: Tensor, indices: Tensor) -> None:
+    """Refuses training labels that belie a default loss which was chosen from a sample."""
+    soft = default is CLASSES.loss and labels.shape == outputs.shape
+    if (default is FLAGS.loss and not are_flags(labels)) or (soft and not _on_simplex(labels)):
+        first, last = indices[[0, -1]].tolist()
+        cause = f"Most labels look like classes, but not all of examples {first} to {last}"
+        raise _guess(cause, "nn.MSELoss() or nn.BCEWithLogitsLoss(), say")
+
+
+def are_flags(labels: Tensor) -> bool:
+    """Whether each is 0 or 1."""
+    return bool(((labels == 0) | (labels == 1)).all())
 
 
 def _on_simplex(values: Tensor) -> bool:

@@ -1,6 +1,5 @@
 """The file format: nested JSON values and tensors in one safetensors file, with a checksum."""
 
-import hashlib
 import json
 import os
 import uuid
@@ -15,8 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import StorageError
+from . import format_1
+from .digest import digest
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "captum_gpex"
 
 
@@ -29,13 +30,13 @@ def class_name(instance: object) -> str:
 def write(path: str | os.PathLike, content: Mapping[str, Any]) -> None:
     """Writes nested mappings and lists of JSON values and tensors."""
     text, tensors = _encode(content)
-    metadata = {_KEY: str(FORMAT), "content": text, "sha256": _digest(text, tensors)}
+    metadata = {_KEY: str(FORMAT), "content": text, "xxh3": _digest(text, tensors)}
     with atomic(Path(path)) as temporary:
         save_file(tensors, temporary, metadata)
 
 
 def read(path: str | os.PathLike) -> dict[str, Any]:
-    """What `write` was given, with the tensors on the CPU. No code in the file is run."""
+    """What `write` was given, in today's form, and the file's "format". No code in it is run."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -44,21 +45,18 @@ def read(path: str | os.PathLike) -> dict[str, Any]:
         raise _damaged(path, "is cut short, or is no safetensors file") from error
     if not metadata.get(_KEY, "").isdecimal():
         raise _damaged(path, "was not written by this package")
-    if int(metadata[_KEY]) > FORMAT:
+    if (version := int(metadata[_KEY])) > FORMAT:
         raise StorageError(
-            f"{str(path)!r} has the newer format {metadata[_KEY]}; this version reads formats up "
+            f"{str(path)!r} has the newer format {version}; this version reads formats up "
             f"to {FORMAT}. Upgrade captum_gpex."
         )
-    if metadata.get("sha256") != _digest(metadata.get("content", ""), tensors):
+    key, check = ("sha256", format_1.file_digest) if version == 1 else ("xxh3", _digest)
+    if metadata.get(key) != check(metadata.get("content", ""), tensors):
         raise _damaged(path, "is damaged: it does not match its checksum")
-    return json.loads(
+    content = json.loads(
         metadata["content"], object_hook=lambda item: tensors.get(item.get("$tensor"), item)
     )
-
-
-def digest(content: Mapping[str, Any]) -> str:
-    """The checksum that a file with this content would have."""
-    return _digest(*_encode(content))
+    return (format_1.upgraded(content) if version == 1 else content) | {"format": version}
 
 
 @contextmanager
@@ -67,7 +65,10 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # the umask's; safetensors writes for the owner alone
         yield temporary
+        temporary.chmod(mode)
         with open(temporary, "r+b") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
@@ -77,23 +78,21 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def _encode(content: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]]:
     tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}  # terms may share a tensor
 
     def store(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value.item()  # a NumPy scalar
-        name = str(len(tensors))
-        tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if (name := names.setdefault(id(value), str(len(names)))) not in tensors:
+            plain = torch.contiguous_format
+            tensors[name] = value.detach().to("cpu", copy=True, memory_format=plain)
         return {"$tensor": name}
 
     return json.dumps(content, default=store), tensors
 
 
 def _digest(text: str, tensors: Mapping[str, Tensor]) -> str:
-    total = hashlib.sha256(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        total.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
-        total.update(tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else b"")
-    return total.hexdigest()
+    return digest([text, sorted(tensors.items())])
 
 
 def _damaged(path: str | os.PathLike, cause: str) -> StorageError:

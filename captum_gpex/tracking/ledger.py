@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..problem.data import TrainSet
-from ..problem.per_example import LossFunction, PerExample
-from ..problem.tasks import default_loss
+from ..problem import LossFunction, PerExample, TrainSet, default_loss
 from ..tensors import rows
 
 _BACKLOG = 2**17  # output entries that may wait to be added
@@ -81,7 +79,7 @@ class Ledger:
 
     def require_match(self, train: TrainSet) -> None:
         """Refuses a training set of another length, or with other labels than were recorded."""
-        self.require_size(len(train))
+        self.require_size(len(train.dataset))
         if "labels" not in self.totals():
             return
         visits = self._totals["visits"][:, None]

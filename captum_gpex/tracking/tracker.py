@@ -16,12 +16,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..errors import InputError
-from ..problem.batch import labels_of
-from ..problem.data import loader_like
-from ..problem.isolation import explaining
-from ..problem.network import Network, output_tensor, unwrap
-from ..problem.per_example import LossFunction
+from ..problem import (
+    LossFunction,
+    explaining,
+    integer,
+    labels_of,
+    loader_like,
+    output_tensor,
+    state_of,
+)
 from ..storage import archive
+from ..storage.digest import digest
 from .ledger import Entry, Ledger
 from .pending import Pending
 
@@ -62,15 +67,13 @@ class Tracker:
                 f"optimizer is a {type(optimizer).__name__}; expected a torch optimiser. The order "
                 "is Tracker(model, optimizer, train_loader)."
             )
-        if not isinstance(max_snapshots, int) or max_snapshots < 0:
-            raise InputError(f"max_snapshots is {max_snapshots!r}; expected 0 or more.")
         self.model, self.loader, self.scaler = model, train_loader, scaler
         self.dataset = (
             train_loader.dataset if isinstance(train_loader, DataLoader) else train_loader
         )
         if not isinstance(self.dataset, Sized):
             raise InputError("The training set has no length; expected examples that have indices.")
-        self.max_snapshots, self.steps = max_snapshots, 0
+        self.max_snapshots, self.steps = integer("max_snapshots", max_snapshots, 0), 0
         self.snapshots: dict[int, dict[str, Tensor]] = {}
         self._ledger = Ledger(len(self.dataset), loss_fn)
         self._current: tuple[np.ndarray, Tensor | None] | None = None
@@ -153,7 +156,7 @@ class Tracker:
 
     def save(self, path: str | PathLike) -> None:
         """Writes the record as safetensors, atomically. `captum_gpex.load` reads it."""
-        model = Network(self.model).fingerprint()
+        model = digest([*state_of(self.model).values()])
         content = {"class": "Tracker", "model": model, "max_snapshots": self.max_snapshots}
         archive.write(path, content | {"state": self.state_dict()})
 
@@ -232,9 +235,8 @@ class Tracker:
             del self.snapshots[sorted(self.snapshots)[1]]
         self.snapshots[self.steps] = {
             name: value.detach().to("cpu", copy=True)
-            for name, value in unwrap(self.model).state_dict(keep_vars=True).items()
-            if torch.is_tensor(value)
-            and (value.requires_grad or not isinstance(value, nn.Parameter))
+            for name, value in state_of(self.model).items()
+            if value.requires_grad or not isinstance(value, nn.Parameter)
         }
 
 

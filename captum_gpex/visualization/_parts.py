@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from ..errors import InputError
-from ..problem.data import TrainSet
+from ..problem import TrainSet
 
-Classes = Sequence[str] | Mapping[int, str] | None
-Found = tuple[Tensor, Tensor]  # (indices, scores), as `neighbors` and any call with `k` return
-Statistic = float | Sequence[float]
+type Classes = Sequence[str] | Mapping[int, str] | None
+type Found = tuple[Tensor, Tensor]  # (indices, scores), as `neighbors` and any call with `k` return
+type Statistic = float | Sequence[float]
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's text is never markup
 

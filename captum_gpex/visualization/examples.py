@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from matplotlib import pyplot as plt
+import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 from torch.utils.data import DataLoader, Dataset
 
-from ..problem.batch import read_batch
-from ..problem.data import TrainSet
+from ..problem import TrainSet, read_batch
 from . import _parts
 from ._parts import PLAIN, Classes, Found, Statistic
 
@@ -34,7 +33,7 @@ def plot_examples(
         classes: The name of each label.
         mean, std: The normalisation to undo. Images that still leave [0, 1] are scaled into it.
     """
-    queries, train = read_batch(inputs).tensors()[0], TrainSet(train_dataset)
+    queries, train = read_batch(inputs).tensors()[0], TrainSet(train_dataset, whole=True)
     named = _parts.groups(found, len(queries), len(train))
     _parts.one_each("titles", titles, len(queries))
     titles = [""] * len(queries) if titles is None else titles

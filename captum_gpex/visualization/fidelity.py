@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import matplotlib.pyplot as plt
 import torch
-from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator

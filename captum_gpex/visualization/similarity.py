@@ -1,14 +1,14 @@
 """The paper's three rows: neighbours, and what made each of them and the query alike."""
 
+import matplotlib.pyplot as plt
 import torch
-from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..errors import InputError
 from ..gpex.explainer import GPEX
 from ..gpex.similarity_map import SimilarityMap
-from ..problem.data import TrainSet
+from ..problem import TrainSet
 from . import _parts
 from ._parts import Classes, Statistic
 
@@ -35,7 +35,7 @@ def plot_similarity(
         fine: As in `SimilarityMap`.
         classes, mean, std: As in `plot_examples`.
     """
-    train, query = TrainSet(gpex.train_dataset), torch.as_tensor(query)
+    train, query = TrainSet(gpex.train_dataset, whole=True), torch.as_tensor(query)
     query = query[None] if query.ndim < train.read(torch.tensor([0])).tensors()[0].ndim else query
     if len(query) != 1:
         raise InputError(f"query holds {len(query)} images; expected one. Draw a figure for each.")

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from matplotlib import pyplot as plt
+import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
 from . import _parts
