@@ -167,3 +167,20 @@ def test_captums_layer_methods_see_a_fitted_explainers_passes():
     gpex, x = cg.GPEX(p.model, p.train, training=cg.Training(steps=0)).fit(), p.test[0]
     method = LayerActivation(lambda x: gpex.similarity(x, x[:1], 0), p.model[0])
     assert_close(method.attribute(x[:1]), p.model[0](x[:1]).detach())
+
+
+def test_hook_that_hands_the_model_to_another_thread_hands_over_the_users_own():
+    torch.manual_seed(0)
+    model, earlier = (nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)) for _ in range(2))
+    data, served = TensorDataset(torch.randn(8, 4), torch.arange(8) % 3), []
+    expected = model(data.tensors[0])
+
+    def serve(*_):
+        if threading.current_thread().name != "server":
+            thread = threading.Thread(None, lambda: served.append(model(data[:][0])), "server")
+            thread.start()
+            thread.join()
+
+    model[1].register_forward_pre_hook(serve)
+    cg.TracInCP(model, data, [earlier.state_dict()], loss_fn=F.cross_entropy).influence(data[:2])
+    assert served and all(torch.equal(each, expected) for each in served)

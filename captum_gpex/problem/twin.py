@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap, OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -36,6 +37,9 @@ class Twin:
         held = (v for m in modules for name, v in vars(m).items() if name not in _TABLES)
         containers = {id(v): (v, type(v)()) for v in held if type(v) in _CONTAINERS}
         memo = {id(old): new for old, new in chain(self._pairs, containers.values())}
+        # transformers writes the task into a model's `config` when it is first given labels.
+        configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "problem_type")}
+        memo |= {key: copy.copy(config) for key, config in configs.items()}
         for old, new in containers.values():
             if isinstance(old, list):
                 new.extend(_rebound(item, memo) for item in old)
@@ -45,7 +49,8 @@ class Twin:
             state = vars(memo[id(module)])
             for name, value in vars(module).items():
                 if name in _FORWARD:
-                    own = {k: new for k, v in value.items() if (new := _rebound(v, memo)) is not v}
+                    hooks = {k: _hook(v, memo, original) for k, v in value.items()}
+                    own = {k: new for k, new in hooks.items() if new is not value[k]}
                     state[name] = ChainMap(own, value)
                 else:
                     state[name] = value if name in _TABLES else _rebound(value, memo)
@@ -98,6 +103,12 @@ def _tensors(modules: list[nn.Module], values: Mapping[int, Tensor]) -> list[tup
                     new = new.clone()
                 pairs[id(old)] = old, new
     return list(pairs.values())
+
+
+def _hook(hook: Any, memo: dict[int, Any], original: nn.Module) -> Any:
+    """A hook from outside the model keeps the model that it names: it may hand it to others."""
+    outside = isinstance(hook, FunctionType) and "self" not in hook.__code__.co_freevars
+    return _rebound(hook, memo | {id(original): original} if outside else memo)
 
 
 def _rebound(value: Any, memo: dict[int, Any]) -> Any:
