@@ -1,5 +1,7 @@
 """Small tensor operations that every layer of the package shares."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,16 @@ def wide(tensor: Tensor) -> Tensor:
 def at_least_single(tensor: Tensor) -> Tensor:
     """The tensor in float32, unless it is in float64."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def is_large(tensor: Tensor) -> bool:
+    """Whether its rows are so long, as with a vocabulary, that float64 costs too much."""
+    return math.prod(tensor.shape[1:]) > 2**16
+
+
+def precise(tensor: Tensor) -> Tensor:
+    """The tensor in float64, or if it `is_large` in at least float32."""
+    return at_least_single(tensor) if is_large(tensor) else wide(tensor)
 
 
 def rows(tensor: Tensor) -> Tensor:

@@ -24,7 +24,11 @@ def choose(problem: Problem, jacobian: Jacobian, damping: float | None) -> str:
     A given damping suggests a convex model, for which exactness is worth a minute.
     """
     work = len(problem.train) * problem.width * jacobian.size**2
-    small = jacobian.size <= 8192 and work <= (2e11 if damping is None else 4e12)
+    small = (
+        jacobian.size <= 8192
+        and problem.width <= 4096
+        and work <= (2e11 if damping is None else 4e12)
+    )
     return (
         "exact"
         if small and Exact.bytes(problem, jacobian) <= problem.budget.nominal.queries

@@ -18,9 +18,9 @@ class ConjugateGradients(Curvature):
     """Iterates until each residual is at most `TOLERANCE` of its right-hand side."""
 
     def fit(self, damping: float | None) -> State:
-        trace = wide(self.jacobian.like).new_zeros(())
+        trace, store = wide(self.jacobian.like).new_zeros(()), self._store
         if damping is None:
-            for _, chunk in self._store:
+            for _, chunk in store:
                 trace += sum(rows.squared_norms().sum() for rows in chunk)
         return {"damping": self.scaled_damping(damping, self.train.total(trace))}
 
@@ -61,7 +61,11 @@ class ConjugateGradients(Curvature):
 
     @cached_property
     def _store(self) -> Store:
-        return Store(self.train, Weak(self.rows), self.problem.budget, "Curvature")
+        problem, train = self.problem, self.unsampled
+        size = problem.width * problem.probe.activation_bytes  # a batch holds a row for each output
+        problem.budget.require(size, "An example's Jacobian", 'Pass curvature="auto"')
+        room = problem.budget.batch // size
+        return Store(train.sized(room, room), Weak(self.rows), problem.budget, "Curvature")
 
     def _times(self, vectors: Tensor) -> Tensor:
         shapes = self.jacobian.shapes

@@ -123,8 +123,9 @@ class EKFAC(Curvature):
     def _pass(self, task: str) -> Iterator[tuple[str, Factor, Factor | None, Tensor, Tensor]]:
         # One random row an example serves, unless all of them cost next to nothing.
         work = len(self.sample) * self.problem.width * self.jacobian.size
-        for batch in self.batches(task):
-            for rows in self.rows(batch, sampled=work > EXACT_WORK):
+        sampled = work > EXACT_WORK or self.problem.width > 512
+        for batch in self.batches(task, sampled):
+            for rows in self.rows(batch, sampled):
                 weight = self.narrow_scale(rows)
                 for block in self._joined(rows):
                     yield *block, weight, batch.indices

@@ -25,7 +25,7 @@ class Exact(Curvature):
         self.problem.budget.require(self.bytes(self.problem, self.jacobian), what, remedy)
         parts = (
             rows.flatten(self.jacobian.shapes)
-            for batch in self.train.batches(task="Curvature")
+            for batch in self.unsampled.batches(task="Curvature")
             for rows in self.rows(batch)
         )
         if len(self.train) * self.problem.width < size:

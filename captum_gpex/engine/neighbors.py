@@ -22,7 +22,10 @@ def nearest(engine: Engine, queries: Queries, targets: Targets, k: int) -> TopK:
 
     def direction(at: Site) -> Tensor:
         heads = targets.positions(at.batch, at.final.outputs) * (not scalar)
-        found.extend([heads] if at.term is engine.terms[0] else [])
+        prediction = at.problem.network.prediction(at.outputs)
+        # A language model's examples are compared on one token, each at its own last position.
+        shared = heads % prediction.shape[-1] if targets.by_token(prediction) else heads
+        found.extend([shared] if at.term is engine.terms[0] else [])
         return torch.nn.functional.one_hot(heads, at.outputs[0].numel())
 
     def best(block: Block, head: int) -> Tensor | TopK:
@@ -44,7 +47,7 @@ def nearest(engine: Engine, queries: Queries, targets: Targets, k: int) -> TopK:
 
 def along(output: int, at: Site) -> Tensor:
     """The direction of one output, for every example."""
-    return Targets(output, 0).one_hot(at.batch, at.outputs)
+    return Targets(at.problem.network, output, 0).one_hot(at.batch, at.outputs)
 
 
 def _unit(terms: Sequence[Term], embedding: Callable[[Batch], Block], batch: Batch) -> Block:

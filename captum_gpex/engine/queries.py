@@ -1,16 +1,17 @@
 """Turns the arguments of a call into batches of queries and directions in output space."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError
-from ..problem import Batch, Problem, read_batch
+from ..problem import Batch, Network, Problem, output_ends, read_batch, require_room
 
 type Target = int | tuple[int, ...] | list[Any] | Tensor | np.ndarray | None
 
@@ -29,7 +30,7 @@ class Queries:
         self, problem: Problem, inputs: Any, labelled: bool | None, extra: Any = None
     ) -> None:
         self.problem, self.labelled, self.extra = problem, labelled, extra
-        if isinstance(inputs, Dataset):
+        if _is_data_set(inputs):
             inputs = DataLoader(inputs, problem.train.batch_size, collate_fn=problem.train.collate)
         self.loader = inputs if isinstance(inputs, DataLoader) else None
         if self.loader is None:
@@ -44,9 +45,19 @@ class Queries:
         for batch in [self.batch] if self.loader is None else map(self._read, self.loader):
             batch = replace(batch, indices=batch.indices + start)
             start += len(batch)
-            yield from batch.split(size) if self.problem.probe.sliceable else [batch]
+            for part in batch.split(size) if self.problem.probe.sliceable else [batch]:
+                yield from self._fitting(part)
         if not start:
             raise InputError("The loader gave no queries; expected at least one.")
+
+    def _fitting(self, batch: Batch) -> Iterator[Batch]:
+        """The batch without needless padding, in pieces that the budget holds."""
+        problem, tidy = self.problem, self.problem.probe.tidy or (lambda same: same)
+        train: Any = problem.train
+        for part in train.within(tidy(batch), tidy) if problem.probe.sliceable else [batch]:
+            if (cost := train.cost(part)) > 1:
+                require_room(problem.budget, part, 3 * problem.probe.activation_bytes * cost)
+            yield part
 
     def _read(self, raw: Any) -> Batch:
         batch = read_batch(raw, labelled=self.labelled or self._has_labels(raw), extra=self.extra)
@@ -54,16 +65,22 @@ class Queries:
             raise InputError(
                 f"No queries in the {type(raw).__name__} given; expected tensors with a batch axis."
             )
-        if self.labelled:
+        if self.labelled and not batch.labelled and self.problem.reads_labels:
             batch.require_labels()
         probe = self.problem.probe.batch
+        decoded = batch.labelled or "decoder_input_ids" in batch.keywords or len(batch.inputs) > 1
+        if self.problem.network.lacks_decoder_input(probe) and not decoded:
+            raise InputError(
+                'An encoder-decoder needs the answer too; expected "labels" or "decoder_input_ids" '
+                "in each query. Add what `model.generate` gave."
+            )
         for given, known in zip(batch.inputs, probe.inputs):
             if torch.is_tensor(given) and torch.is_tensor(known) and given.ndim == known.ndim - 1:
                 raise InputError(
                     f"A query input has shape {tuple(given.shape)}; expected {known.ndim} axes, as "
                     "a batch of training examples has. For one query, pass `x[None]`."
                 )
-        if batch.labels is None and not self.problem.probe.sliceable:  # no axis tells their number
+        if not batch.labelled and not self.problem.probe.sliceable:  # no axis tells their number
             outputs = self.problem.network(replace(batch, indices=torch.arange(0)))
             batch = replace(
                 batch,
@@ -80,11 +97,20 @@ class Queries:
         return spare and (likely or not self.problem.network.accepts(*raw))
 
 
-class Targets:
-    """Captum's `target` argument: one output for all queries, or one each."""
+def _is_data_set(inputs: Any) -> bool:
+    rows = isinstance(inputs, list) and inputs and all(isinstance(x, Mapping) for x in inputs)
+    return bool(rows) or isinstance(inputs, Dataset) or hasattr(inputs, "__getitems__")
 
-    def __init__(self, target: Target, count: int, name: str = "target") -> None:
-        self.name = name
+
+class Targets:
+    """Captum's `target` argument: one output for all queries, or one each.
+
+    A negative position counts from a row's last real token. For a language model, a target
+    without a position is a token at that one.
+    """
+
+    def __init__(self, network: Network, target: Target, count: int, name: str = "target") -> None:
+        self.network, self.name = network, name
         self.index = None if target is None else torch.as_tensor(target).cpu()
         if self.index is None:
             return
@@ -101,13 +127,20 @@ class Targets:
 
     def positions(self, batch: Batch, outputs: Tensor) -> Tensor:
         """Each query's position among its flattened outputs; by default that of the largest."""
-        flat = outputs.reshape(len(outputs), -1)
-        if self.index is None:
-            return flat.argmax(1)
-        index = (
-            self.index.expand(len(flat), -1) if len(self.index) == 1 else self.index[batch.indices]
-        )
-        shape = flat.shape[1:] if index.shape[1] == 1 else outputs.shape[1:]
+        outputs, index = self.network.prediction(outputs), self.index
+        if index is not None:
+            index = index.expand(len(outputs), -1) if len(index) == 1 else index[batch.indices]
+        if self.by_token(outputs) and (index is None or index.shape[1] == 1):
+            last = output_ends(batch, outputs, self.network.decodes) - 1
+            top = outputs[torch.arange(len(outputs)), last].argmax(1, keepdim=True).cpu()
+            index = F.pad(top if index is None else index, (1, 0), value=-1)
+        if index is None:
+            return outputs.reshape(len(outputs), -1).argmax(1)
+        shape = (outputs[0].numel(),) if index.shape[1] == 1 else outputs.shape[1:]
+        if index.shape[1] > 1 and outputs.ndim > 2:
+            ends, place = output_ends(batch, outputs, self.network.decodes), index[:, 0]
+            moved = 0 if batch.shift is None or self.network.decodes else batch.shift
+            index = torch.column_stack([place + torch.where(place < 0, ends, -moved), index[:, 1:]])
         try:
             found = np.ravel_multi_index(tuple(index.T.numpy()), tuple(shape))
         except ValueError as error:
@@ -117,6 +150,11 @@ class Targets:
             ) from error
         return torch.as_tensor(found, device=outputs.device)
 
+    def by_token(self, prediction: Tensor) -> bool:
+        """Whether these are a language model's logits."""
+        return self.network.generates and prediction.ndim == 3
+
     def one_hot(self, batch: Batch, outputs: Tensor) -> Tensor:
         """The direction of those outputs, (queries, outputs)."""
-        return torch.nn.functional.one_hot(self.positions(batch, outputs), outputs[0].numel())
+        zeros = outputs.new_zeros(len(outputs), outputs[0].numel(), dtype=torch.float32)
+        return zeros.scatter_(1, self.positions(batch, outputs)[:, None], 1.0)

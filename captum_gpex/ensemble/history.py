@@ -62,9 +62,9 @@ class History:
     def _measure(self, weights: Weights) -> tuple[Tensor, float]:
         network, loss = self.problem.at(weights).network, self.problem.objective
         parts = [wide(network(batch)) for batch in self.batches]
-        total = sum(loss.values(f, b.require_labels()).sum() for f, b in zip(parts, self.batches))
+        total = sum(loss.values(f, loss.labels(b)).sum() for f, b in zip(parts, self.batches))
         if loss.link == "softmax":
-            parts = [loss.unpadded(f, b.require_labels()) for f, b in zip(parts, self.batches)]
+            parts = [loss.unpadded(f, loss.labels(b)) for f, b in zip(parts, self.batches)]
             parts = [part - part.mean(-1, keepdim=True) for part in parts]
         # A regression's outputs may each have an offset, and so a column, of their own.
         width = parts[0].shape[1] if loss.link is None and parts[0].ndim == 2 else 1

@@ -32,7 +32,6 @@ from ..problem import (
     Layer,
     LossFunction,
     Network,
-    PerExample,
     Problem,
     TrainSet,
     device_of,
@@ -43,7 +42,7 @@ from ..problem import (
 )
 from ..storage import archive
 from ..storage.digest import digest
-from ..tensors import close, wide
+from ..tensors import close, precise
 
 
 class Explainer(DataInfluence):
@@ -55,7 +54,8 @@ class Explainer(DataInfluence):
             Index `i` always means `dataset[i]`. Examples that its sampler never gives score zero.
         kernel: "last_layer", "ntk", "influence" or a `Kernel`.
         loss_fn: The training loss, `loss_fn(outputs, labels)`, with any reduction. By default
-            cross-entropy, binary cross-entropy or mean squared error, as the labels say.
+            the model's own, or else cross-entropy, binary cross-entropy or mean squared error, as
+            the labels say.
         test_loss_fn: The loss of a query in `influence`, if it differs.
         batch_size: The most examples in one pass; by default 256, or 2,048 of a `TensorDataset`.
             The memory budget may lower it. It changes no score.
@@ -69,6 +69,7 @@ class Explainer(DataInfluence):
     _settings: tuple[str, ...] = ()  # the subclass's attributes that `save` keeps and `repr` shows
     _engine: Engine | None = None
     _whole = False  # whether examples count that the loader's sampler leaves out
+    _channels, _format_1 = True, False  # as in `Problem`
 
     def __init__(
         self,
@@ -143,7 +144,8 @@ class Explainer(DataInfluence):
 
         Args:
             inputs: A tensor, a tuple of them or a mapping, without labels; or a `DataLoader`.
-            target: The output, for all queries or for each. By default the largest.
+            target: The output, for all queries or for each. By default the largest. For a language
+                model `(position, token)`, where −1 is each row's last real token and the default.
             additional_forward_args: Passed to the model after `inputs`.
             contrast: Explain `target` minus this output: why cat rather than dog.
             k, proponents, show_progress: As in `influence`, and so is the result.
@@ -151,8 +153,8 @@ class Explainer(DataInfluence):
         with self._session(show_progress) as problem:
             queries = Queries(problem, inputs, False, additional_forward_args)
             ranking.require_room(problem, queries.count, k)
-            wanted = Targets(target, queries.count)
-            rival = Targets(contrast, queries.count, "contrast")
+            wanted = Targets(problem.network, target, queries.count)
+            rival = Targets(problem.network, contrast, queries.count, "contrast")
 
             def direction(batch: Batch, outputs: Tensor) -> Tensor:
                 s = wanted.one_hot(batch, outputs)
@@ -173,7 +175,8 @@ class Explainer(DataInfluence):
         """
         with self._session(show_progress) as problem:
             given = None if inputs is None else Queries(problem, inputs, labelled=True)
-            problem.probe.batch.require_labels()
+            if problem.reads_labels and not problem.probe.batch.labelled:
+                problem.probe.batch.require_labels()
             engine, train = self._fitted(problem), problem.train
             batches = engine.batches(given) if given else engine.train.batches(task="Scoring")
             values = torch.cat([engine.own(batch) for batch in batches])
@@ -191,7 +194,7 @@ class Explainer(DataInfluence):
         """
         with self._session() as problem:
             queries = Queries(problem, inputs, labelled=False)
-            wanted = Targets(target, queries.count)
+            wanted = Targets(problem.network, target, queries.count)
             ranking.require_room(problem, queries.count, k)
             engine = self._fitted(problem, queries, wanted.one_hot)
             found = self._neighbors(engine, queries, wanted, k or len(problem.train))
@@ -220,7 +223,7 @@ class Explainer(DataInfluence):
 
     def __repr__(self) -> str:
         settings = "".join(f", {name}={getattr(self, name)!r}" for name in self._settings)
-        return f"{type(self).__name__}(kernel={self.kernel!r}{settings})"
+        return f"{type(self).__name__}(kernel={self.kernel!r}{settings}{self._loss_name()})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
@@ -236,8 +239,17 @@ class Explainer(DataInfluence):
         """The problem, from the attributes as they are now."""
         train = TrainSet(self.train_dataset, self.batch_size, self.distributed, self._whole)
         fields = {"loss_fn": self.loss_fn, "test_loss_fn": self.test_loss_fn} | fields
+        fields |= {"channels": self._channels, "format_1": self._format_1}
         budget = Budget(self.memory_budget, device_of(self.model))
         return pose(Network(self.model, layer), train, budget, seed=self.seed, **fields)
+
+    def _loss_name(self) -> str:
+        """For `repr`: the training loss, once a fit has settled it."""
+        problem = self._engine and self._engine.problem
+        while problem and problem.origin:
+            problem = problem.origin
+        objective = problem and vars(problem).get("objective")
+        return f", loss={objective.loss.name}" if objective else ""
 
     def _neighbors(self, engine: Engine, queries: Queries, targets: Targets, k: int) -> TopK:
         return nearest(engine, queries, targets, k)
@@ -301,17 +313,18 @@ class Explainer(DataInfluence):
             "model": self._stamp[0],
             "data": digest(engine.train.contents()),
             "whole": self._whole,
+            "format_1": self._format_1,
         }
 
     def _loss_samples(self, problem: Problem) -> dict[str, Tensor]:
         """For each loss that the user gave, values by which to know it again."""
-        labels, outputs = problem.probe.batch.labels, wide(problem.probe.outputs) / 2
-        if labels is None or problem.network.layer is not None:
+        batch, outputs = problem.probe.batch, precise(problem.probe.outputs) / 2
+        if not batch.labelled or problem.network.layer is not None:
             return {}
         return {
-            name: PerExample(loss_fn)(outputs, labels.to(outputs.device))
-            for name in ("loss_fn", "test_loss_fn")
-            if (loss_fn := getattr(self, name)) is not None
+            name: loss.per_example()(outputs, loss.labels(batch)).double()
+            for name, loss in zip(("loss_fn", "test_loss_fn"), problem.probe.losses)
+            if loss is not None and getattr(self, name) is not None
         }
 
     @classmethod

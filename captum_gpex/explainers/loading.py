@@ -61,6 +61,7 @@ def load(
     options = content["common"] | options | losses
     explainer = kind._blank(model, train_dataset, kernel, content["settings"], **options)
     explainer._whole = content.get("whole", True)
+    explainer._format_1 = content.get("format_1", old)
     with explainer._session() as problem:
         if (format_1.data_digest if old else digest)(problem.train.contents()) != content["data"]:
             raise StaleError(

@@ -44,6 +44,8 @@ class Fidelity:
 class KernelMachine(Explainer):
     """An explainer whose scores add up to a prediction of its own."""
 
+    _channels = False
+
     def predict(self, inputs: Any) -> Tensor:
         """The kernel machine's outputs, (queries, outputs), for inputs as in `attribute`."""
         with self._session() as problem:

@@ -46,7 +46,10 @@ def paired(
             f"`other` has {second.count} rows for {first.count} inputs; expected one, or one each. "
             "Under NoiseTunnel or sensitivity_max, pass it as `additional_forward_args`."
         )
-    targets, batches = Targets(target, first.count), list(engine.batches(first))
+    targets, batches = (
+        Targets(engine.problem.network, target, first.count),
+        list(engine.batches(first)),
+    )
     with torch.no_grad():
         # A given target needs only the outputs' shape, and then no hook sees an extra pass.
         like = kernel.context.probe.outputs[:1]

@@ -26,7 +26,8 @@ class Pipeline:
     def outer(self) -> Problem:
         """The problem of the whole model, whose outputs the loss is about."""
         inner = self.inner
-        losses = {"loss_fn": inner.loss_fn, "test_loss_fn": inner.test_loss_fn}
+        losses: dict[str, Any] = {"loss_fn": inner.loss_fn, "test_loss_fn": inner.test_loss_fn}
+        losses |= {"channels": False, "format_1": inner.format_1}
         return pose(self.network, copy.copy(inner.train), inner.budget, seed=inner.seed, **losses)
 
     @cached_property

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tensors import at_least_single, rows, wide
+from ..tensors import at_least_single, precise, rows, wide
 from .factors import Dense, Factor, concatenate
 
 type Shapes = Mapping[str, tuple[int, int]]
@@ -136,7 +136,7 @@ class Features:
 
 
 def normalised(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """Flat float64 rows divided by their largest magnitudes, and those magnitudes."""
-    vectors = rows(wide(vectors))
-    scale = vectors.abs().amax(1)
-    return vectors / scale.clamp(min=torch.finfo(scale.dtype).tiny)[:, None], scale
+    """Flat `precise` rows divided by their largest magnitudes, and those in float64."""
+    vectors = rows(precise(vectors))
+    scale = torch.maximum(vectors.amax(1), -vectors.amin(1))
+    return vectors / scale.clamp(min=torch.finfo(scale.dtype).tiny)[:, None], wide(scale)

@@ -32,7 +32,8 @@ class GeneralRoute:
     def _choose(self, names: Sequence[str], batch: Batch, outputs: Tensor, v: Tensor) -> str | None:
         v = torch.linspace(-1, 2, v.numel(), device=v.device).to(v).view_as(v).sin()
         expected = self._masked(names, outputs, v, [0, 1])
-        for way in ("_vectorised", "_looped"):
+        reads_labels = self.network.readout is not None or self.network.decodes
+        for way in ("_vectorised", "_looped")[reads_labels:]:
             with suppress(Exception):  # vmap has many limits, and not every batch can be cut
                 found = getattr(self, way)(names, batch[:2], v[:2])
                 if all(close(found[name], expected[name]) for name in names):

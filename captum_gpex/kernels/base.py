@@ -104,7 +104,7 @@ class Kernel(ABC):
         outputs = network(batch)
 
         def features(v: Tensor) -> Features:
-            v, scale = normalised(v)
+            v, scale = normalised(network.by_outputs(rows(v)))
             with network.twin.redirected():  # in case it reads the model of its closure
                 given = self.features(network.place(batch), v.to(at_least_single(outputs)))
             found = Features.of(given)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..gradients import Features, Jacobian, Outer, Trace, normalised
 from ..problem import Batch, Layer, Problem, capture, only_call
-from ..tensors import at_least_single, close
+from ..tensors import at_least_single, close, rows
 from .base import Kernel, Traced
 from .tangent import JacobianKernel
 
@@ -76,7 +76,7 @@ class Activations(Traced):
         outputs, values = self._run(batch)
 
         def features(v: Tensor) -> Features:
-            v, scale = normalised(v)
+            v, scale = normalised(self.context.network.by_outputs(rows(v)))
             return Features({"activations": Outer(v.to(values)[:, None], values)}, scale)
 
         yield Trace(outputs, features)

@@ -1,7 +1,7 @@
 """What is explained: the network, its training set and its objective."""
 
 from .arguments import Temperature, check_temperature, integer, positive
-from .batch import LABEL_KEYS, Batch, labels_of, read_batch
+from .batch import IGNORED, LABEL_KEYS, Batch, labels_of, read_batch
 from .budget import Budget
 from .checkpoints import (
     Checkpoints,
@@ -20,12 +20,14 @@ from .network import (
     capture,
     device_of,
     only_call,
-    output_tensor,
     state_of,
     unwrap,
 )
 from .objective import Objective
+from .padding import mask_of, output_ends, unpadded
 from .per_example import LossFunction, PerExample
+from .probe import require_room
 from .problem import Problem, pose
+from .readout import output_tensor
 from .tasks import CLASSES, FLAGS, are_flags, default_loss, task_of
 from .workers import loader_like

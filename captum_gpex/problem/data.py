@@ -1,7 +1,10 @@
 """The training set: read by position, in batches, and sharded over ranks on request."""
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, cast
 
@@ -11,7 +14,6 @@ from torch import Tensor
 from torch.utils.data import (
     DataLoader,
     Dataset,
-    IterableDataset,
     Subset,
     TensorDataset,
     default_collate,
@@ -23,8 +25,10 @@ from ..storage.digest import digest
 from ..tensors import seeded
 from .arguments import integer
 from .batch import Batch, read_batch
+from .collation import Collation, size_of_row
 from .isolation import showing_progress
 from .samplers import sampled_rows
+from .streams import listed
 from .workers import Workers
 
 _GLANCE_ROWS, _GLANCE_BYTES = 512, 2**19  # of the data that every call reads again
@@ -44,7 +48,14 @@ class TrainSet:
         ranks: How many processes share the set.
         batch_size: How many examples share a pass.
         ragged: Whether examples of different shapes cannot be collated.
+        tidy: Is applied to each batch after `collate`.
+        cost: How many of the probe's examples each example of a batch counts for, in memory.
+        room: How many of the probe's examples the budget holds in one pass.
     """
+
+    tidy: Callable[[Batch], Batch] | None = None
+    cost: Callable[[Batch], float] | None = None
+    room = math.inf
 
     def __init__(
         self,
@@ -53,10 +64,12 @@ class TrainSet:
         distributed: bool = False,
         whole: bool = False,
     ) -> None:
+        data = listed(data)
         self.loader = data if isinstance(data, DataLoader) else None
         self.dataset = cast(Any, data if self.loader is None else self.loader.dataset)
         _check(self.dataset, self.loader)
-        self.collate = self.loader.collate_fn if self.loader is not None else default_collate
+        given = self.loader.collate_fn if self.loader is not None else default_collate
+        self.collate = Collation(None if given is default_collate else given)
         self.distributed, self.ragged, self.workers = distributed, False, Workers(self.loader)
         rows = None if whole else sampled_rows(self.loader)
         self.whole, self.rows = (
@@ -76,7 +89,7 @@ class TrainSet:
             self.ranks = dist.get_world_size()
             self.shard = self.shard.tensor_split(self.ranks)[dist.get_rank()]
         self._columns, self._positions = (
-            _columns(self.dataset) if self.collate is default_collate else ((), None)
+            _columns(self.dataset) if given is default_collate else ((), None)
         )
         # Tensors are sliced at no cost, so for a small model the count of batches is what matters.
         usual = 2048 if self._columns else 256
@@ -85,9 +98,10 @@ class TrainSet:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def sized(self, batch_size: int) -> Self:
-        """The same set in batches of at most this size."""
+    def sized(self, batch_size: int, room: float = math.inf) -> Self:
+        """The same set in batches of at most this size, and with at most this `room`."""
         other = copy.copy(self)
+        other.room = min(self.room, room)
         other.batch_size = max(1, min(self.batch_size, batch_size))
         return other
 
@@ -95,12 +109,27 @@ class TrainSet:
         """The examples at these positions, as one batch. It may share the data set's memory."""
         indices = self.rows[positions]
         if not self._columns:
-            return self._batch(self.collate([self.dataset[i] for i in indices.tolist()]), indices)
+            return self._batch(self.collate(self._rows(indices)), indices)
         at = indices if self._positions is None else self._positions[indices]
         first = int(at[0]) if len(at) else 0
         if torch.equal(at, torch.arange(first, first + len(at))):
             return self._batch([c[first : first + len(at)] for c in self._columns], indices)
         return self._batch([c.index_select(0, at.to(c.device)) for c in self._columns], indices)
+
+    def sizes(self, positions: Tensor) -> Tensor:
+        """How many numbers or characters these examples hold, before collation."""
+        rows = (row for part in self.rows[positions].split(256) for row in self._rows(part))
+        return torch.tensor(list(map(size_of_row, rows)))
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether its rows are mappings."""
+        return not self._columns and isinstance(self.dataset[int(self.rows[0])], Mapping)
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all examples are known to have one shape."""
+        return bool(self._columns)
 
     def positions(self, indices: Tensor) -> Tensor:
         """The inverse of `rows`."""
@@ -115,7 +144,16 @@ class TrainSet:
 
     def batches(self, positions: Tensor | None = None, task: str = "Reading") -> Iterator[Batch]:
         """The examples at these positions, by default this process's shard, in order."""
-        return self.stream(self.split(self.shard if positions is None else positions), task)
+        batches = self.stream(self.split(self.shard if positions is None else positions), task)
+        return (part for batch in batches for part in self.within(batch, self._again))
+
+    def within(self, batch: Batch, part: Callable[[Batch], Batch]) -> Iterator[Batch]:
+        """A batch in pieces that fit the `room`. `part` drops the padding that a piece lacks."""
+        if self.cost is None or len(batch) == 1 or len(batch) * self.cost(batch) <= self.room:
+            yield batch
+            return
+        for half in batch.split(math.ceil(len(batch) / 2)):
+            yield from self.within(part(half), part)
 
     def split(self, positions: Tensor) -> Sequence[Tensor]:
         """Runs of positions that each fit one pass."""
@@ -124,7 +162,7 @@ class TrainSet:
     def stream(self, parts: Sequence[Tensor], task: str) -> Iterator[Batch]:
         """A batch for each run of positions, read by the loader's workers if it has any."""
         lists = [self.rows[part].tolist() for part in parts] if self.loader is not None else []
-        ahead = self.workers.read(lists) if len(lists) > 1 else iter(())
+        ahead = self.workers.read(lists, self.collate) if len(lists) > 1 else iter(())
         for part in tqdm(parts, task, unit="batch") if showing_progress.get() else parts:
             raw = next(ahead, None)
             yield self.read(part) if raw is None else self._batch(raw, self.rows[part])
@@ -209,8 +247,17 @@ class TrainSet:
         parts = torch.arange(len(self)).split(1 if self.ragged else 64)
         return (self.read(part).contents() for part in parts)
 
+    def _rows(self, indices: Tensor) -> list:
+        many = getattr(type(self.dataset), "__getitems__", None)  # far faster for Arrow tables
+        at = indices.tolist()
+        return [self.dataset[i] for i in at] if many is None else many(self.dataset, at)
+
+    def _again(self, batch: Batch) -> Batch:
+        return self.read(self.positions(batch.indices))
+
     def _batch(self, raw: Any, indices: Tensor) -> Batch:
         batch = replace(read_batch(raw), indices=indices, role="training example")
+        batch = batch if self.tidy is None else self.tidy(batch)
         if self._seen is not None and self._unseen[indices].any():
             contents = batch.contents()
             self._seen.append((indices, sum(t.nbytes for t in contents), digest(contents)))
@@ -232,7 +279,7 @@ def _columns(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
 
 def _check(dataset: Any, loader: DataLoader | None) -> None:
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if isinstance(dataset, IterableDataset | tuple) or not indexable:
+    if isinstance(dataset, tuple) or not indexable:
         raise InputError(
             f"train_dataset is a {type(dataset).__name__}; expected a Dataset with a length whose "
             "item i is example i, or a DataLoader of one. Wrap tensors in a TensorDataset."

@@ -6,7 +6,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,13 +14,20 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..tensors import require_finite
-from .batch import Batch
+from .batch import Batch, map_tensors
 from .plain import PlainNorms, unfuse
+from .readout import Readout, output_tensor
 from .twin import Twin
 
 type Layer = str | nn.Module
 type Weights = Mapping[str, Tensor]
 type Mode = Callable[[int], AbstractContextManager]  # entered for a pass over that many examples
+
+_FOUND = ("overwrites", "channels_last", "leaks", "_ndim", "readout", "keyword", "feeds", "decodes")
+UNKNOWN_FORM = (
+    "The model's own loss is no known function of its outputs, and this method needs one. Pass it "
+    'as `loss_fn`, or use TargetDerivative with the kernel "ntk" or "influence".'
+)
 
 
 class Network:
@@ -40,9 +47,15 @@ class Network:
         overwrites: Whether a pass may work on its inputs in place.
         channels_last: Whether images are run in that layout.
         leaks: Whether a pass may reach the user's own tensors, as through a global variable.
+        readout: What the outputs hold of the model's result, if not just its prediction.
+        keyword: The name under which the model takes labels.
+        feeds: Whether every pass gives it the labels.
+        decodes: Whether it makes a decoder's input of labels that are tokens.
     """
 
     overwrites, channels_last, leaks, _ndim = True, False, True, 0
+    readout: Any = None
+    keyword, feeds = "labels", False
 
     def __init__(
         self,
@@ -64,6 +77,10 @@ class Network:
             own = state_of(self.model) if weights else {}
             self.weights = {name: own[name].detach() for name in weights or ()}
         self.layer = None if layer is None else self.name(layer)
+        self.base = getattr(self.model, "get_base_model", lambda: self.model)()  # inside PEFT's
+        self.config = getattr(self.base, "config", None)
+        self.decodes = getattr(self.config, "is_encoder_decoder", False) is True
+        self.generates = getattr(self.base, "can_generate", bool)()
         self.named = dict(self.model.named_parameters())
         self.trainable = [name for name, p in self.named.items() if p.requires_grad]
         floating = [p for p in self.named.values() if p.is_floating_point()]
@@ -78,7 +95,7 @@ class Network:
     def at(self, weights: Weights) -> Network:
         """The same model at other values of these parameters and buffers."""
         other = Network(self.given, self.layer, weights)
-        for name in ("overwrites", "channels_last", "leaks", "_ndim"):
+        for name in _FOUND:
             setattr(other, name, getattr(self, name))
         return other
 
@@ -130,10 +147,32 @@ class Network:
         what = f"the model's output for {batch.role} {{}}"
         return require_finite(outputs.detach(), batch.indices, what)
 
+    def prediction(self, outputs: Tensor) -> Tensor:
+        """The part of the outputs that `attribute` explains, which leads each row."""
+        return outputs if self.readout is None else self.readout.prediction(outputs)
+
+    def by_outputs(self, v: Tensor) -> Tensor:
+        """Flat directions without the channels, for a kernel that is not made of gradients."""
+        readout: Readout | None = self.readout
+        if readout is not None and readout.opaque:
+            raise InputError(UNKNOWN_FORM)
+        return v if readout is None else v[:, : v.shape[1] - len(readout.channels)]
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """That of the model's `forward`."""
+        return inspect.signature(self.model.forward)
+
+    @cached_property
+    def arguments(self) -> Collection[str]:
+        """Their names in the model, or the one that it adapts. "kwargs" stands for any other."""
+        parameters = inspect.signature(self.base.forward).parameters.values()
+        return {"kwargs" if p.kind is p.VAR_KEYWORD else p.name for p in parameters}
+
     def accepts(self, *args: Any, **kwargs: Any) -> bool:
         """Whether the model's signature takes these arguments."""
         try:
-            inspect.signature(self.model.forward).bind(*args, **kwargs)
+            self.signature.bind(*args, **kwargs)
         except TypeError:
             return False
         return True
@@ -175,34 +214,57 @@ class Network:
                 modes.enter_context(PlainNorms())
             if mode is not None:
                 modes.enter_context(mode(len(batch)))
-            if self.layer is None:
-                return output_tensor(self.run(batch))
-            with capture(layer := self.model.get_submodule(self.layer)) as calls:
-                self.run(batch)
-        return only_call(calls, layer)[1]
+            layer = None if self.layer is None else self.model.get_submodule(self.layer)
+            calls = [] if layer is None else modes.enter_context(capture(layer))
+            result = self.run(batch)
+        if layer is not None:
+            return only_call(calls, layer)[1]
+        return output_tensor(result) if self.readout is None else self.readout(self, result, batch)
 
-    def run(self, batch: Batch) -> Any:
-        """What the model returns for a placed batch."""
-        if len(batch.inputs) == 1 and isinstance(mapping := batch.inputs[0], dict):
-            first = next(iter(inspect.signature(self.model.forward).parameters), None)
-            if (first in mapping or first == "args") and self.accepts(**mapping):
-                batch = replace(batch, inputs=(), kwargs=mapping)  # (tokenizer output, labels)
+    def run(self, batch: Batch, feed: bool = False) -> Any:
+        """What the model returns for a placed batch; with `feed`, given the labels too."""
+        inputs, kwargs = batch.inputs, batch.keywords
+        if kwargs is not batch.kwargs:  # (tokenizer output, labels), or a model of a mapping
+            first = next(iter(self.signature.parameters), None)
+            spread = (first in kwargs or first == "args") and self.accepts(**kwargs)
+            inputs, kwargs = ((), kwargs) if spread else (inputs, {})
+        if kwargs and "kwargs" not in self.arguments:
+            kwargs = {key: value for key, value in kwargs.items() if key in self.arguments}
+        if batch.labelled and (feed or self.feeds or self.lacks_decoder_input(batch)):
+            kwargs = kwargs | self._labels(batch)
         try:
-            return self.model(*batch.inputs, **batch.kwargs)
+            return self.model(*inputs, **kwargs)
         except TypeError as error:
-            if self.accepts(*batch.inputs, **batch.kwargs):
+            if self.accepts(*inputs, **kwargs):
                 raise
             raise InputError(
-                f"The batch gives {len(batch.inputs)} positional inputs and the keywords "
-                f"{list(batch.kwargs)}; the model takes {inspect.signature(self.model.forward)}. "
+                f"The batch gives {len(inputs)} positional inputs and the keywords "
+                f"{list(batch.kwargs)}; the model takes {self.signature}. "
                 'Expected (*features, labels), or a mapping of its keywords and "labels".'
             ) from error
+
+    def lacks_decoder_input(self, batch: Batch) -> bool:
+        """Whether the model must make it from this batch's labels."""
+        labels = batch.labels
+        tokens = labels is not None and labels.ndim == 2 and not labels.is_floating_point()
+        return self.decodes and tokens and "decoder_input_ids" not in batch.keywords
+
+    def _labels(self, batch: Batch) -> dict[str, Any]:
+        def move(tensor: Tensor) -> Tensor:
+            dtype = self.dtype if tensor.is_floating_point() else None
+            return tensor.to(self.device, dtype, copy=True)
+
+        labels = map_tensors(move, batch.parts if batch.labels is None else batch.labels)
+        spans = isinstance(labels, dict) and all(key in self.arguments for key in labels)
+        return labels if spans else {self.keyword: labels}
 
 
 def _evaluate(twin: nn.Module) -> None:
     with suppress(NotImplementedError):  # an exported model keeps the mode it was exported in
         if any(module.training for module in twin.modules()):
             twin.train(False)
+    if "_original_forward" in vars(twin):  # Accelerate's mixed precision, left from training
+        vars(twin)["forward"] = vars(twin)["_original_forward"]
     unfuse(twin)
 
 
@@ -228,24 +290,6 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
 def device_of(model: nn.Module) -> torch.device:
     """Where the model's first parameter is."""
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-
-
-def output_tensor(result: Any) -> Tensor:
-    """The prediction in what a module returned: a tensor, its `logits`, or its first tensor."""
-    if isinstance(result, Tensor):
-        return result
-    if (logits := getattr(result, "logits", None)) is not None:
-        return logits
-    if isinstance(result, Mapping):
-        result = [result["logits"]] if "logits" in result else list(result.values())
-    if isinstance(result, tuple | list):
-        for item in result:
-            if isinstance(item, Tensor) and (item.ndim or len(result) == 1):  # not a leading loss
-                return item
-    raise InputError(
-        f"The model returned a {type(result).__name__}; expected a tensor, or an object, mapping "
-        "or tuple with logits. Wrap the model in a module that returns the prediction."
-    )
 
 
 @contextmanager

@@ -1,12 +1,22 @@
 """The one place that knows the task: the per-example loss and its derivatives, at any margin."""
 
-from functools import cached_property
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..tensors import close, rows, seeded, wide
-from .per_example import LossFunction, PerExample
+from ..tensors import close, precise, rows, seeded, wide
+from .batch import IGNORED
+from .hessian import Hessian
+from .losses import Loss
+from .network import Network
+from .per_example import LossFunction, next_token_cross_entropy, token_cross_entropy
 
 _SATURATED = 100.0  # a logit whose probability rounds to 0 or 1
 
@@ -21,13 +31,15 @@ class Objective:
         link: "softmax" or "sigmoid" for a cross-entropy on logits (with any weights, smoothing or
             ignored labels), else None. It is found numerically, so plain functions have one too.
         axis: The class axis of a softmax.
+        labels: Gives a batch's labels in the form that the other methods take.
     """
 
     def __init__(
-        self, loss_fn: LossFunction, outputs: Tensor, labels: Tensor, literal: bool = False
+        self, loss: Loss | LossFunction, outputs: Tensor, labels: Any, literal: bool = False
     ) -> None:
-        self.per_example = PerExample(loss_fn)
-        outputs = wide(outputs)
+        self.loss = loss if isinstance(loss, Loss) else Loss(loss)
+        self.per_example, self.labels = self.loss.per_example(), self.loss.labels
+        outputs = precise(outputs)
         self.axis = 1
         # Normalising log-probabilities again changes no gradient by the parameters, and turns
         # their negative log-likelihood, which is flat in them, into a cross-entropy.
@@ -37,45 +49,81 @@ class Objective:
         self.link = self._find_link(outputs, labels, axes)
         self._probe = outputs, labels
 
-    def values(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def at(self, network: Network) -> Objective:
+        """The same, for a loss that reads parameters at this network's weights."""
+        if not self.loss.channel:
+            return self
+        other = copy.copy(self)
+        other.per_example = replace(self.loss, network=network).per_example()
+        return other
+
+    def values(self, outputs: Tensor, labels: Any) -> Tensor:
         """The loss of each example, in float64."""
-        outputs = wide(outputs)
+        outputs = precise(outputs)
         if self._log_axis is not None:
             outputs = outputs.log_softmax(self._log_axis)
-        return self.per_example(outputs, labels.to(outputs.device))
+        return wide(self.per_example(outputs, labels))
 
-    def gradient(self, outputs: Tensor, labels: Tensor, temperature: float = 1.0) -> Tensor:
-        """`L′(outputs / temperature)` in float64, shaped like `outputs`."""
-        logits = wide(outputs) / temperature
+    def counts(self, labels: Any) -> Tensor | None:
+        """How many labelled tokens each example has, if labels are tokens or their tags."""
+        if self.link != "softmax" or not torch.is_tensor(labels) or labels.is_floating_point():
+            return None
+        shift = self.loss.function is next_token_cross_entropy
+        return rows(labels[:, shift:] != IGNORED).sum(1) if labels.ndim > 1 else None
+
+    def gradient(self, outputs: Tensor, labels: Any, temperature: float = 1.0) -> Tensor:
+        """`L′(outputs / temperature)`, `precise` and shaped like `outputs`."""
+        logits = precise(outputs) if temperature == 1 else precise(outputs) / temperature
         if self.link == "sigmoid":
             up, down = self._sigmoid_weights(logits, labels)
             return up * logits.sigmoid() - down * (-logits).sigmoid()
         gradient = self._autograd(logits, labels)
         if self.link == "softmax":  # p − 1 rounds to zero, but the entries sum to zero
-            top = logits.argmax(self.axis, keepdim=True)
-            others = gradient.scatter(self.axis, top, 0.0)
-            return others.scatter(self.axis, top, -others.sum(self.axis, keepdim=True))
+            top = logits.max(self.axis, keepdim=True).indices
+            others = gradient.contiguous().scatter_(self.axis, top, 0.0)
+            return others.scatter_(self.axis, top, -others.sum(self.axis, keepdim=True))
         return gradient
 
-    def root_product(
-        self, outputs: Tensor, labels: Tensor, temperature: float, z: Tensor
-    ) -> Tensor:
-        """`R z` per example, where `R Rᵀ` is the loss's Hessian at `outputs / temperature`.
+    def root(
+        self, outputs: Tensor, labels: Any, temperature: float, sampled: bool = False
+    ) -> Callable[[Tensor], Tensor]:
+        """`z ↦ R z` per example, where `R Rᵀ` is the loss's Hessian at `outputs / temperature`.
 
-        Both `z` and the result are (..., examples, outputs). For a piecewise linear loss, which has
-        no curvature of its own, `R` is the identity.
+        Both `z` and the result are (count, examples, outputs), and `sampled` promises a count of
+        one. A piecewise linear loss has no curvature of its own, and gets the identity. A model's
+        own loss of unknown form gets the outer product of its gradient.
         """
-        logits = wide(outputs) / temperature
-        z = z.to(logits)
+        logits = precise(outputs) / temperature
         if self.link == "softmax":  # R = √m (diag √p − p √pᵀ)
             p, axis = logits.softmax(self.axis), self.axis % logits.ndim - logits.ndim
-            scaled = (self._mass(logits, labels).clamp(min=0) * p).sqrt()
-            scaled = scaled * z.reshape(*z.shape[:-2], *logits.shape)
-            return (scaled - p * scaled.sum(axis, keepdim=True)).reshape(z.shape)
+            roots = (self._mass(logits, labels).clamp(min=0) * p).sqrt_()
+
+            def product(z: Tensor) -> Tensor:
+                scaled = roots * z.to(p).reshape(len(z), *p.shape)
+                return scaled.addcmul_(p, -scaled.sum(axis, keepdim=True)).reshape(z.shape)
+
+            return product
         if self.link == "sigmoid":
             weight = sum(self._sigmoid_weights(logits, labels))
-            return rows(weight * logits.sigmoid() * (-logits).sigmoid()).sqrt() * z
-        return z if self._is_flat else self._general_root_product(logits, labels, z)
+            diagonal = rows(weight * logits.sigmoid() * (-logits).sigmoid()).sqrt()
+        elif self.loss.function is None:
+            diagonal = self._autograd(logits, labels)
+        elif self.hessian == "flat":
+            diagonal = rows(torch.ones_like(logits))
+        else:
+            hessian = Hessian(partial(self.values, labels=labels), logits)
+            return lambda z: (hessian.sampled_root if sampled else hessian.root)(z.to(hessian.ones))
+        return lambda z: diagonal * z.to(diagonal)
+
+    @cached_property
+    def hessian(self) -> str:
+        """Without a link, its form by the outputs: "flat", "diagonal" or "dense"."""
+        outputs, labels = self._probe
+        try:
+            diagonal = Hessian(partial(self.values, labels=labels), outputs).diagonal
+        except RuntimeError:  # torch has no second derivative of its hinge losses
+            return "flat"
+        return "dense" if diagonal is None else "diagonal" if (diagonal > 0).any() else "flat"
 
     def margin_root(self, outputs: Tensor, labels: Tensor, temperature: float) -> Tensor:
         """`√(r(1 − r))` times the margin's gradient, with `r = sigmoid(−margin / temperature)`.
@@ -96,7 +144,7 @@ class Objective:
         """
         if self.link != "softmax" or outputs.ndim < 3:
             return outputs
-        counted = self._mass(outputs, labels).squeeze(self.axis) > 0
+        counted = self._mass(precise(outputs), labels).squeeze(self.axis) > 0
         return outputs.movedim(self.axis, -1)[counted]
 
     def confidence(self, outputs: Tensor) -> Tensor:
@@ -122,8 +170,11 @@ class Objective:
         high = torch.full_like(like, 10 * _SATURATED)
         return self._autograd(high, labels), -self._autograd(-high, labels)
 
-    def _find_link(self, outputs: Tensor, labels: Tensor, axes: list[int]) -> str | None:
+    def _find_link(self, outputs: Tensor, labels: Any, axes: list[int]) -> str | None:
         self.values(outputs, labels)  # faults in the labels or the loss surface here
+        if self.loss.function in (token_cross_entropy, next_token_cross_entropy):
+            self.axis = -1
+            return "softmax"
         logits = torch.randn(outputs.shape, generator=seeded(0), device="cpu").to(outputs)
         try:
             gradient = self._autograd(logits, labels)
@@ -132,39 +183,11 @@ class Objective:
         change = gradient - self._autograd(torch.zeros_like(logits), labels)
         if not change.any():
             return None
+        matches = partial(close, change, tolerance=1e-8 if logits.dtype == torch.float64 else 1e-3)
         for self.axis in axes:
             shift = logits.softmax(self.axis) - 1 / logits.shape[self.axis]
-            if close(change, self._mass(logits, labels) * shift, 1e-8):
+            if matches(self._mass(logits, labels) * shift):
                 return "softmax"
-        up, down = self._sigmoid_weights(logits, labels)
-        return "sigmoid" if close(change, (up + down) * (logits.sigmoid() - 0.5), 1e-8) else None
-
-    @cached_property
-    def _is_flat(self) -> bool:
-        outputs, labels = self._probe
-        try:
-            return not self._general_root_product(
-                outputs, labels, rows(torch.ones_like(outputs))
-            ).any()
-        except RuntimeError:  # torch has no second derivative of its hinge losses
-            return True
-
-    def _general_root_product(self, outputs: Tensor, labels: Tensor, z: Tensor) -> Tensor:
-        with torch.enable_grad():
-            outputs = outputs.detach().requires_grad_()
-            total = self.values(outputs, labels).sum()
-            gradient = rows(torch.autograd.grad(total, outputs, create_graph=True)[0])
-
-        def times(vector: Tensor) -> Tensor:
-            if not gradient.requires_grad:
-                return torch.zeros_like(vector)
-            options = {"retain_graph": True, "materialize_grads": True}
-            return rows(torch.autograd.grad(gradient, outputs, vector, **options)[0])
-
-        ramp = torch.arange(1, gradient.shape[1] + 1).to(gradient).expand_as(gradient).detach()
-        diagonal = times(torch.ones_like(ramp))
-        if close(times(ramp), diagonal * ramp, 1e-8):
-            return diagonal.clamp(min=0).sqrt() * z
-        hessian = torch.stack([times((ramp == j).to(ramp)) for j in ramp[0]], 1)
-        values, vectors = torch.linalg.eigh(hessian)
-        return (vectors @ (values.clamp(min=0).sqrt() * z)[..., None])[..., 0]
+        weight = torch.add(*self._sigmoid_weights(logits, labels))  # infinite for an exponential
+        sigmoid = weight.isfinite().all() and matches(weight * (logits.sigmoid() - 0.5))
+        return "sigmoid" if sigmoid else None

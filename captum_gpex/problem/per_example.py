@@ -1,6 +1,7 @@
-"""Evaluates a user's loss on each example alone, in float64."""
+"""Evaluates a user's loss on each example alone, in the precision of the outputs."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError
+from ..tensors import precise
+from .batch import IGNORED, map_tensors
 
-type LossFunction = Callable[[Tensor, Tensor], Tensor]
+type LossFunction = Callable[[Any, Any], Tensor]
 
 _BY_CLASS = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _BY_ELEMENT = {
@@ -22,6 +25,30 @@ _BY_ELEMENT = {
     F.smooth_l1_loss: nn.SmoothL1Loss,
 }
 _KNOWN: dict[Any, Any] = {**_BY_CLASS, **_BY_ELEMENT}
+
+
+def token_cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
+    """With the classes on the last axis."""
+    labels = _aligned(outputs.movedim(-1, 1), labels, by_class=True)
+    return F.cross_entropy(outputs.flatten(0, -2), labels.flatten())
+
+
+def next_token_cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
+    """Each position predicts the label of the next."""
+    return token_cross_entropy(outputs, F.pad(labels[:, 1:], (0, 1), value=IGNORED))
+
+
+def is_stock(loss_fn: LossFunction) -> bool:
+    """Whether it is one of torch's or of the table's, which need no call for each example."""
+    functions = (*_KNOWN, token_cross_entropy, next_token_cross_entropy)
+    return type(loss_fn) in _KNOWN.values() or any(loss_fn is f for f in functions)
+
+
+def evaluated(loss_fn: LossFunction, result: Any, labels: Any, prediction: Tensor) -> Tensor:
+    """The loss of one example, from anything that the model returned for it."""
+    like = precise(prediction)
+    with _Regrouped(1, like, check=True):
+        return loss_fn(result, map_tensors(lambda t: t.to(like.device), labels)).sum()
 
 
 class PerExample:
@@ -38,10 +65,11 @@ class PerExample:
                 "Pass `nn.CrossEntropyLoss()`, say."
             )
         self.loss_fn = loss_fn
-        self.known = type(loss_fn) in _KNOWN.values() or any(loss_fn is f for f in _KNOWN)
+        self.known = is_stock(loss_fn)
         self.vectorises = True
 
-    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, outputs: Tensor, labels: Any) -> Tensor:
+        labels = map_tensors(lambda tensor: tensor.to(outputs.device), labels)
         if self.known:
             return self._grouped(outputs, labels)
         if self.vectorises:
@@ -49,12 +77,14 @@ class PerExample:
                 return torch.vmap(self._single)(outputs, labels)
             except (RuntimeError, NotImplementedError):  # it branches on its data, say
                 self.vectorises = False
-        return torch.stack([self._single(*pair) for pair in zip(outputs, labels)])
+        each = (map_tensors(itemgetter(row), labels) for row in range(len(outputs)))
+        return torch.stack([self._single(*pair) for pair in zip(outputs, each)])
 
-    def _single(self, output: Tensor, label: Tensor) -> Tensor:
-        return self._grouped(output[None], label[None], check=not self.vectorises)[0]
+    def _single(self, output: Tensor, label: Any) -> Tensor:
+        labels = map_tensors(itemgetter(None), label)
+        return self._grouped(output[None], labels, check=not self.vectorises)[0]
 
-    def _grouped(self, outputs: Tensor, labels: Tensor, check: bool = True) -> Tensor:
+    def _grouped(self, outputs: Tensor, labels: Any, check: bool = True) -> Tensor:
         with _Regrouped(len(outputs), outputs, check):
             values = self.loss_fn(outputs, labels)
         if not isinstance(values, Tensor):
@@ -63,11 +93,12 @@ class PerExample:
 
 
 class _Regrouped(TorchFunctionMode):
-    """Widens every float that the loss touches, and reduces torch's own losses by example."""
+    """Gives every float the type of `like`, and reduces torch's own losses by example."""
 
     def __init__(self, examples: int, like: Tensor, check: bool) -> None:
         super().__init__()
-        self.examples, self.device, self.check = examples, like.device, check
+        self.examples, self.check = examples, check
+        self.device, self.dtype = like.device, like.dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args = [self._widen(value) for value in args]
@@ -89,7 +120,7 @@ class _Regrouped(TorchFunctionMode):
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.is_floating_point():
-            return value.to(self.device, torch.float64)
+            return value.to(self.device, self.dtype)
         return value
 
 

@@ -1,17 +1,27 @@
 """What a few training examples show of a network, before any long work."""
 
-from contextlib import ExitStack
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..errors import InputError, NumericalError
-from ..tensors import close
+from ..errors import ExplainerError, InputError, NumericalError
+from ..tensors import close, is_large, precise
 from .batch import Batch
+from .budget import Budget
 from .data import TrainSet
+from .footprint import Footprint, Meter
+from .losses import Loss, arranged
 from .network import Network
+from .padding import mask_of, unpadded
+from .survey import Survey, surveyed
+from .tasks import task_of
 
+_OUTPUT_BYTES = 2**26  # of the probe's outputs, beyond which it has fewer examples
 _RESHAPES = ("View", "UnsafeView", "Squeeze", "Reshape", "Clone", "ToCopy", "Select")
 
 
@@ -20,11 +30,13 @@ class Probe(NamedTuple):
 
     Attributes:
         sample: Up to 32 examples.
-        batch: Five of them.
-        outputs: The network's outputs for those five.
+        batch: Five of them, or fewer if their outputs are large or a pass takes only one.
+        outputs: The network's outputs for those.
         sliceable: Whether a batch can be cut along the first axis of its tensors.
-        independent: Whether an example's output is the same whatever shares its batch.
-        activation_bytes: The size of all layers' outputs for one example.
+        independent: Whether an example's loss is the same whatever shares its batch.
+        activation_bytes: The size of all that a pass computes, for one of those.
+        losses: The training loss and that of queries, where they are not the defaults.
+        tidy: Drops the padding of a batch of queries, if training examples have none of their own.
     """
 
     sample: Batch
@@ -33,25 +45,64 @@ class Probe(NamedTuple):
     sliceable: bool
     independent: bool
     activation_bytes: int
+    losses: list[Loss | None]
+    tidy: Any
 
 
-def probed(network: Network, train: TrainSet) -> Probe:
-    """Refuses what cannot be explained, and tells the network and the set what they may assume."""
+def probed(
+    network: Network,
+    train: TrainSet,
+    budget: Budget,
+    functions: Any,
+    channels: bool,
+    format_1: bool,
+) -> Probe:
+    """Refuses what cannot be explained, and tells the network and the set what they may assume.
+
+    The other arguments are those of `arranged` and `Problem`.
+    """
     _check_weights(network)
-    sample = _read_twice(train)
-    batch = train.read(train.positions(sample.indices[:: len(sample) // 5 or 1][:5]))
-    outputs, size = _first_pass(network, batch)
-    # More examples are padded to a greater length than these few.
-    few, more = (sum(t.nbytes for t in b.tensors()) / len(b) for b in (batch, sample))
-    size = int(size / len(batch) * max(1, more / (few or 1)))
-    independent = _is_independent(network, train, batch, outputs)
+    network.decodes &= not format_1
+    survey = surveyed(network, train, format_1)
+    losses, alone = [None if f is None else Loss(f) for f in functions], False
+    if network.layer is None and not format_1:
+        losses, alone = arranged(network, _Rows(train, survey.usual), functions, channels)
+    positions = survey.five[: 1 if alone else 2 if survey.sizes is not None else None]
     try:
-        sliceable = close(network(batch[1:]), outputs[1:]) or not independent
+        outputs, footprint = _first_pass(network, batch := train.read(positions))
+    except ValueError as error:  # some models of transformers take only one example without padding
+        if isinstance(error, ExplainerError):
+            raise
+        outputs, footprint = _first_pass(network, batch := train.read(positions[:1]))
+    if len(batch) > 1:
+        count = max(2, _OUTPUT_BYTES // outputs[0].nbytes)
+        if len(five := survey.five if format_1 else survey.five[:count]) != len(batch):
+            outputs = network(batch := train.read(five))
+    size = footprint.of(batch)
+    if survey.sizes is not None:
+        longest = train.read(survey.sizes.argmax()[None])
+        require_room(budget, longest, 3 * footprint.of(longest))
+    tidy = None if format_1 else _tidy(network, train, survey, outputs)
+    if tidy is not None and survey.varies:
+        train.tidy = tidy
+        train.watch()
+        outputs = network(batch := train.read(train.positions(batch.indices)))
+    train.cost = partial(_cost, footprint, size)
+    independent = len(batch) > 1 and _is_independent(network, train, survey, batch, losses[0])
+    try:
+        sliceable = not independent or close(network(batch[1:]), outputs[1:])
     except Exception:  # whatever the model makes of tensors that are cut on the wrong axis
         sliceable = False
-    if size * len(train) >= 8 * sum(p.nbytes for p in network.named.values()):
+    if independent and size * len(train) >= 8 * sum(p.nbytes for p in network.named.values()):
         _try_channels_last(network, batch)  # for less work, finding out costs more than it saves
-    return Probe(sample, batch, outputs, sliceable, independent, size)
+    return Probe(survey.sample, batch, outputs, sliceable, independent, int(size), losses, tidy)
+
+
+def require_room(budget: Budget, row: Batch, size: float) -> None:
+    """Refuses an example that takes more than the whole budget."""
+    shapes = ", ".join(dict.fromkeys(str(tuple(t.shape[1:])) for t in row.tensors()))
+    what = f"One pass over {row.role} {int(row.indices[0])}, of shape {shapes},"
+    budget.require(int(size), what, "Shorten it or leave it out")
 
 
 def ends_in_probabilities(network: Network, probe: Probe) -> bool:
@@ -77,59 +128,83 @@ def _check_weights(network: Network) -> None:
             )
 
 
-def _read_twice(train: TrainSet) -> Batch:
-    positions = train.spread(32).repeat(2 if len(train) == 1 else 1)
-    train.watch()
-    try:
-        sample = train.read(positions)
-    except RuntimeError:  # examples of different shapes, which are then read one at a time
-        train.ragged, positions = True, positions[:1].repeat(2)
-        sample = train.read(positions)
-    if not train.is_unchanged(thorough=True):
-        raise InputError(
-            "The training set gave other data on a second reading; expected the same example "
-            "at each index. Pass a copy of it without random augmentation."
-        )
-    return sample
+class _Rows(Sequence[Batch]):
+    """Single examples, read when they are asked for."""
+
+    def __init__(self, train: TrainSet, positions: Tensor) -> None:
+        self.train, self.positions = train, positions
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self.train.read(self.positions[place][None])
 
 
-def _first_pass(network: Network, batch: Batch) -> tuple[Tensor, int]:
-    """The outputs, and the bytes of all inputs and activations."""
+def _cost(footprint: Footprint, usual: float, batch: Batch) -> float:
+    return footprint.of(batch) / usual
+
+
+def _first_pass(network: Network, batch: Batch) -> tuple[Tensor, Footprint]:
     placed = network.place(batch)
-    sizes, versions = [t.nbytes for t in batch.tensors()], [t._version for t in placed.tensors()]
-
-    def count(module: nn.Module, inputs: Any, output: Any) -> None:
-        parts = output if isinstance(output, tuple) else (output,)
-        sizes.extend(part.nbytes for part in parts if isinstance(part, Tensor))
-
-    network.leaks = False
-    with ExitStack() as hooks, network.twin.redirected() as redirect:
-        for module in network.model.modules():
-            if not module._modules or isinstance(module, nn.MultiheadAttention):
-                hooks.enter_context(module.register_forward_hook(count))
+    versions, network.leaks = [tensor._version for tensor in placed.tensors()], False
+    with network.twin.redirected() as redirect, Meter(placed) as meter:
         outputs = network.forward(placed, place=False)
     network.leaks = bool(redirect.used)
     network.overwrites = versions != [tensor._version for tensor in placed.tensors()]
-    return network.checked(outputs, batch), sum(sizes)
+    for_loss = outputs.numel() * (8 if is_large(outputs) else 16)
+    return network.checked(outputs, batch), meter.footprint(for_loss)
 
 
-def _is_independent(network: Network, train: TrainSet, batch: Batch, outputs: Tensor) -> bool:
-    singles = [train.read(position[None]) for position in train.positions(batch.indices)]
-    row = min(range(len(singles)), key=lambda i: sum(t.numel() for t in singles[i].tensors()))
-    try:  # the shortest example shows best whether padding matters
-        alone = network(singles[row])[0]
+def _tidy(network: Network, train: TrainSet, survey: Survey, outputs: Tensor) -> Any:
+    if network.config is None and not survey.varies:  # the model may need that very length
+        return None
+    rows = list(_Rows(train, survey.five if survey.sizes is None else survey.usual))
+    if any((mask := mask_of(row)) is not None and not mask.all() for row in rows):
+        return None
+
+    def by_token(row: Batch) -> bool:
+        lengths = [tensor.shape[1:2] for tensor in row.tensors()]
+        return row.labels is not None and row.labels.ndim > 1 and row.labels.shape[1:2] in lengths
+
+    positions = survey.varies or network.prediction(outputs).ndim > 2
+    return partial(unpadded, labels=positions and not network.decodes and all(map(by_token, rows)))
+
+
+def _is_independent(
+    network: Network, train: TrainSet, survey: Survey, batch: Batch, loss: Loss | None
+) -> bool:
+    """Compares the shortest example alone and beside a long one, which shows any padding."""
+    if train.ragged:
+        return False
+    batch = batch if survey.pair is None else train.read(survey.pair)
+    outputs, row = network(batch), train.read(train.positions(batch.indices[:1]))
+    try:
+        alone = network(row)
     except (RuntimeError, ValueError, IndexError):
         return True  # batches are all that the model can take
     together = outputs.clone()
-    together[row][tuple(slice(size) for size in alone.shape)] = alone
-    if close(together, outputs):
-        return True
+    if network.readout is not None and network.readout.packs and alone[0].shape != outputs[0].shape:
+        return False
+    together[0][tuple(slice(size) for size in alone.shape[1:])] = alone[0]
+    if close(together, outputs, 1e-3 if survey.pair is None else 1e-4):
+        padded = together[:1], batch[:1]
+        return alone.shape == padded[0].shape or _same_loss(loss, (alone, row), padded)
     if not close(network(batch), outputs):
         raise InputError(
             "The model gave other outputs on a second pass in evaluation mode; expected the "
             "same. Make its sampling or dropout depend on `self.training`."
         )
     return False
+
+
+def _same_loss(loss: Loss | None, *cases: tuple[Tensor, Batch]) -> bool:
+    try:
+        loss = loss or Loss(task_of(cases[0][0], cases[0][1].require_labels()).loss)
+        values = [loss.per_example()(precise(f), loss.labels(batch)) for f, batch in cases]
+    except Exception:  # it fails again where it is needed
+        return True
+    return close(values[0], values[1], 1e-5)
 
 
 def _try_channels_last(network: Network, batch: Batch) -> None:

@@ -1,7 +1,7 @@
 """The table of tasks that labels can stand for, with each one's default loss and decision."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..tensors import rows
-from .per_example import LossFunction
+from .batch import IGNORED, SPAN_KEYS
+from .per_example import LossFunction, next_token_cross_entropy, token_cross_entropy
 
 
 class Task(NamedTuple):
@@ -19,12 +20,17 @@ class Task(NamedTuple):
     decide: Callable[[Tensor], Tensor] | None
 
 
-def _classes_last(outputs: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(outputs.movedim(-1, 1), labels)
+def span_loss(result: Any, labels: Mapping[str, Tensor]) -> Tensor:
+    """The mean cross-entropy of an answer's start and end. One beyond the text is ignored."""
+    logits, size = (result.start_logits, result.end_logits), result.start_logits.shape[1]
+    places = (labels[key].flatten().clamp(0, size) for key in SPAN_KEYS)
+    start, end = (F.cross_entropy(*pair, ignore_index=size) for pair in zip(logits, places))
+    return (start + end) / 2
 
 
 CLASSES = Task(F.cross_entropy, lambda outputs: outputs.argmax(1))
-CLASSES_LAST = Task(_classes_last, lambda outputs: outputs.argmax(-1))
+CLASSES_LAST = Task(token_cross_entropy, lambda outputs: outputs.argmax(-1))
+NEXT_TOKEN = Task(next_token_cross_entropy, CLASSES_LAST.decide)
 FLAGS = Task(F.binary_cross_entropy_with_logits, lambda outputs: outputs > 0)
 VALUES = Task(F.mse_loss, None)
 
@@ -57,6 +63,29 @@ def default_loss(outputs: Tensor, labels: Tensor, probabilities: bool) -> LossFu
     if task is CLASSES and len(shape) > 1 and labels.shape[1:] == shape[1:] == shape[:-1]:
         raise _guess(f"Outputs of shape {tuple(shape)} have two possible class axes", "yours")
     return task.loss
+
+
+def require_values(outputs: Tensor, labels: Tensor, many: Tensor) -> None:
+    """Refuses a regression on labels that look like flags or probabilities.
+
+    Args:
+        labels: Those of the examples that have these outputs.
+        many: Those of more examples.
+    """
+    many = rows(many).double()
+    known = many[(many != IGNORED) & ~many.isnan()]
+    values = set(known[:4096].unique().tolist())
+    unit = all(0 <= value <= 1 for value in values)
+    coded = values <= {-1, 0, 1} or values <= {0, 1, 255} or (unit and len(values) == 2)
+    if coded and len(values) > 1 and len(known) > 5:
+        raise _guess(f"The labels are only {sorted(values)}", "on flags of 0 and 1, or on values")
+    if not unit or labels.numel() != outputs.numel():
+        return
+    f, y = rows(outputs).double().cpu(), rows(labels).double().cpu()
+    sums = many.shape[1] > 1 and bool(((many.sum(1) - 1).abs() < 0.15).all())
+    errors = [(guess - y).square().mean() for guess in (f, f.sigmoid(), f.softmax(1))]
+    if (sums and errors[0] > 0.1 * errors[2]) or min(errors[1:]) < errors[0] / 2:
+        raise _guess("The labels look like probabilities", "a cross-entropy or nn.MSELoss(), say")
 
 
 def require_suited(default: LossFunction, outputs: Tensor, labels: Tensor, indices: Tensor) -> None:

@@ -15,13 +15,14 @@ class Workers:
         self._given, self._idle = loader, loader is not None and loader.num_workers > 0
         self._loader: Any = None
 
-    def read(self, batches: list[list[int]]) -> Iterator[Any]:
+    def read(self, batches: list[list[int]], collate: Any) -> Iterator[Any]:
         """The collated batches; or none of them, if the workers are busy or cannot start."""
         if not self._idle or self._given is None:
             return
         self._idle = False
         if self._loader is None:
-            self._loader = loader_like(self._given, [], torch.Generator(), persistent_workers=True)
+            own = {"persistent_workers": True, "collate_fn": collate}
+            self._loader = loader_like(self._given, [], torch.Generator(), **own)
         self._loader.batch_sampler[:] = batches
         try:
             started = iter(self._loader)
