@@ -8,6 +8,7 @@ import captum_gpex.visualization as visualization
 
 from . import errors, kernels
 from .ensemble.recommended import recommended
+from .ensemble.trainer import from_trainer
 from .explainers.base import Explainer
 from .explainers.loading import load
 from .explainers.machine import Fidelity
@@ -35,6 +36,7 @@ __all__ = [
     "TrackingRepresenter",
     "Training",
     "errors",
+    "from_trainer",
     "kernels",
     "load",
     "metrics",

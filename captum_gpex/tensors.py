@@ -1,8 +1,10 @@
 """Small tensor operations that every layer of the package shares."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .errors import NumericalError
@@ -33,6 +35,19 @@ def precise(tensor: Tensor) -> Tensor:
 def rows(tensor: Tensor) -> Tensor:
     """The tensor with one flat row per example."""
     return tensor.reshape(len(tensor), -1)
+
+
+def fitted_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Each row cut or padded with zeros, at the end of each axis, to this shape."""
+    gaps = [size - own for size, own in zip(shape, tensor.shape[1:], strict=True)]
+    return F.pad(tensor, [n for gap in gaps[::-1] for n in (0, gap)]) if any(gaps) else tensor
+
+
+def far_mean(values: Tensor) -> Tensor | None:
+    """Each column's mean where it is over five deviations from zero, else zero; None if nowhere."""
+    deviation, mean = torch.std_mean(values, 0, correction=0)
+    far = (mean.abs() > 5 * deviation) & (deviation > 0)
+    return mean * far if far.any() else None
 
 
 def size_of(tensor: Tensor) -> float:

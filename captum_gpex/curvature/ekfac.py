@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..gradients import Dense, Factor, Features, Lookup, Outer
+from ..gradients import Dense, Factor, Features, Lookup, Outer, Tied
 from ..tensors import close, product, turned, turned_both, wide
 from .base import Curvature, State
 
@@ -146,6 +146,7 @@ class EKFAC(Curvature):
         self, name: str, factor: Factor, bias: Factor | None, weight: Tensor, indices: Tensor
     ) -> Iterator[tuple[str, Tensor]]:
         """Vectors (examples, positions, width) whose covariance gives each side's basis."""
+        factor = factor.head if isinstance(factor, Tied) else factor
         if isinstance(factor, Lookup):
             yield "right", factor.values * weight
         elif isinstance(factor, Outer):
@@ -174,6 +175,12 @@ class EKFAC(Curvature):
         left, right = self._basis(name)
         if self._stays_sparse(factor, name):
             yield 0, Lookup(factor.index, turned(factor.values, right), factor.shape[0])
+            return
+        if isinstance(factor, Tied) and left is None and self._blocks[name] is None:
+            head, table = factor.terms
+            table = Lookup(table.index, turned(table.values, right), table.shape[0])
+            turn = Tied(Outer(head.left, turned(head.right, right)), table)
+            yield from ((start, turn[start : start + 1]) for start in range(len(factor)))
             return
         # Turning the factors is cheaper for few positions. It needs the bias to be the sum of the
         # output gradients, which it is unless weight and bias were used apart.

@@ -1,5 +1,6 @@
 """Scores, ranks, caches and shards the terms of every explainer."""
 
+from . import breakdown
 from .engine import Engine, summed
 from .index import ProjectedIndex
 from .neighbors import along, nearest

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import NumericalError
-from ..gradients import Chunk, Features, Store, normalised
+from ..gradients import Chunk, Features, Store, Trace, normalised
 from ..problem import Batch, Problem
 from ..tensors import require_finite
 from . import ranking
@@ -78,17 +78,22 @@ class Engine:
         each = ranking.query_bytes(self.train, k) + sum(t.kernel.query_bytes() for t in self.terms)
         limit = max(1, self.problem.budget.queries // each)
         pending: list[Block] = []
+        count, longest = 0, 1.0  # rows are padded to the longest of their block
 
         def flush() -> Block:
-            block = [Features.concatenate(parts) for parts in zip(*pending)]
+            block = [Features.concatenate(rows.pop(0) for rows in pending) for _ in self.terms]
             pending.clear()
             return block
 
         for batch in batches(limit):
-            if pending and sum(len(block[0]) for block in pending) + len(batch) > limit:
-                yield flush()
-            pending.append(embedding(batch))
-            _require_finite(pending[-1], batch.indices, batch.role)
+            cost = max(1.0, self.train.cost(batch) if self.train.cost else 1.0)
+            for part in batch.split(max(1, int(limit / cost))) if cost > 2 else [batch]:
+                if pending and (count + len(part)) * max(longest, cost) > limit:
+                    yield flush()
+                    count, longest = 0, 1.0
+                pending.append(embedding(part))
+                count, longest = count + len(part), max(longest, cost)
+                _require_finite(pending[-1], part.indices, part.role)
         yield flush()
 
     def prepared(self, block: Block) -> Block:
@@ -131,9 +136,9 @@ def summed(blocks: Iterable[Block]) -> Block:
     return total
 
 
-def _own(at: Site, features: Callable[[Tensor], Features]) -> Tensor:
+def _own(at: Site, trace: Trace) -> Tensor:
     def form(v: Tensor) -> Tensor:
-        return at.term.scale * at.term.kernel.diagonal(features(v).compact())
+        return at.term.scale * at.term.kernel.diagonal(trace.features(v).compact())
 
     u, v = at.term.importance.own(at)
     if u is v:

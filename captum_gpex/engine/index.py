@@ -11,7 +11,7 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from ..errors import InputError, StorageError
-from ..gradients import Chunk, Combination, Factor, Features, Lookup, Outer, Store
+from ..gradients import Chunk, Combination, Factor, Features, Lookup, Outer, Store, Tied
 from ..problem import integer
 from ..storage.archive import atomic
 from ..storage.digest import bits
@@ -114,6 +114,8 @@ def _projected(factor: Factor, left: Tensor | None, right: Tensor | None) -> Ten
     if isinstance(factor, Combination):
         own, rows = (_projected(part, left, right) for part in (factor.own, factor.rows))
         return own + torch.tensordot(factor.weights, rows, 1)
+    if isinstance(factor, Tied):
+        return _projected(factor.head, left, right) + _projected(factor.table, left, right)
     if isinstance(factor, Outer):
         return Outer(turned(factor.left, left), turned(factor.right, right)).dense()
     if isinstance(factor, Lookup) and left is not None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..gradients import Features
+from ..gradients import Features, Trace
 from ..kernels import Kernel
 from ..problem import Batch, Problem
 
@@ -96,9 +96,9 @@ def visit[T](
     problem: Problem,
     terms: Sequence[Term],
     batch: Batch,
-    work: Callable[[Site, Callable[[Tensor], Features]], T],
+    work: Callable[[Site, Trace], T],
 ) -> list[T]:
-    """`work(site, features)` during a pass under each term."""
+    """`work(site, trace)` during a pass under each term."""
     found, own = {}, list[Tensor]()
 
     def final() -> tuple[Problem, Tensor]:
@@ -110,10 +110,10 @@ def visit[T](
         with term.kernel.trace(batch) as trace:
             own.extend([] if term.kernel.context.network.weights else [trace.outputs])
             site = Site(term, term.kernel.context, batch, trace.outputs, final)
-            found[term] = work(site, trace.features)
+            found[term] = work(site, trace)
     return [found[term] for term in terms]
 
 
 def embed(problem: Problem, terms: Sequence[Term], direction: Direction, batch: Batch) -> Block:
     """`ψ(x, direction)` under each term."""
-    return visit(problem, terms, batch, lambda at, features: features(direction(at)).compact())
+    return visit(problem, terms, batch, lambda at, trace: trace.features(direction(at)).compact())

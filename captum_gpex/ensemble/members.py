@@ -163,5 +163,5 @@ class Ensemble:
         power = 1 / (1 + stiffness / 15)
         if self.tracker is None:
             return difficulty ** (1.15 * power)
-        tracked = normalised(self.tracker.importance[self.problem.train.rows])[1].to(difficulty)
+        tracked = self.tracker._ledger.sizes()[self.problem.train.rows].to(difficulty)
         return difficulty ** (0.85 * power) * (tracked / tracked.mean().clamp(min=1e-300)) ** 0.38

@@ -19,12 +19,13 @@ from ..engine import (
     Target,
     Targets,
     TopK,
+    breakdown,
     described,
     nearest,
     ranking,
     slope,
 )
-from ..errors import StaleError
+from ..errors import InputError, StaleError
 from ..kernels import Kernel, as_kernel
 from ..problem import (
     Batch,
@@ -181,6 +182,26 @@ class Explainer(DataInfluence):
             batches = engine.batches(given) if given else engine.train.batches(task="Scoring")
             values = torch.cat([engine.own(batch) for batch in batches])
             return values if given else train.indexed(train.gather(values))
+
+    def breakdown(self, inputs: Any, indices: Any, by: str = "token") -> Tensor | dict[str, Tensor]:
+        """Where in the training examples `indices` (queries, k) their `influence` arises.
+
+        Args:
+            inputs: As in `influence`.
+            by: "token" gives (queries, k, positions): the part of each example's gradient that
+                arises at each position of its input, an encoder's before a decoder's, and zeros
+                after its end. "layer" gives (queries, k) for each layer's name. Either sums to the
+                scores, as they are without an index.
+        """
+        if by not in ("token", "layer"):
+            raise InputError(f'by is {by!r}; expected "token" or "layer".')
+        with self._session() as problem:
+            queries = Queries(problem, inputs, labelled=True)
+            indices = breakdown.read_indices(indices, queries.count, len(problem.train.dataset))
+            if by == "token":
+                breakdown.require_positions(problem.network, problem.probe.batch)
+            split = breakdown.by_token if by == "token" else breakdown.by_layer
+            return split(self._fitted(problem), queries, indices)
 
     def neighbors(self, inputs: Any, k: int = 10, target: Target = None) -> TopK:
         """The training examples most like each query under the kernel alone.

@@ -16,6 +16,7 @@ from ..tensors import rows, wide
 from .surrogate_solver import Operator, SoftLoss
 
 _GRAM_SIDE, _NEWTON_SIDE = 4096, 1500
+_ARRAYS = 24  # of the size of all outputs, that the solver holds beside its history
 
 
 class KernelMatrix:
@@ -150,6 +151,14 @@ class KernelMatrix:
                 start += len(block[0])
         gram = gram.view(n * width, -1)
         return (gram + gram.T) / 2
+
+
+def require_surrogate(problem: Problem) -> None:
+    """Refuses outputs that are too many to fit a machine to, before any work."""
+    problem.network.by_outputs(rows(problem.probe.outputs))
+    size = _ARRAYS * 8 * len(problem.train) * problem.width
+    what = f"A surrogate of {problem.width:,} outputs for {len(problem.train):,} examples"
+    problem.budget.require(size, what, "Use TargetDerivative or `recommended`")
 
 
 def as_row(kernel: Kernel, flat: Tensor) -> Features:

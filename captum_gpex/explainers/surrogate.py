@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Dataset
 from ..engine import Engine, Importance, Site, fitted
 from ..kernels import NTK, Features, Kernel
 from ..problem import Batch, Problem, positive
-from ..tensors import rows, wide
-from .kernel_matrix import KernelMatrix, as_row, evaluate
+from ..tensors import far_mean, rows, wide
+from .kernel_matrix import KernelMatrix, as_row, evaluate, require_surrogate
 from .machine import KernelMachine
 from .surrogate_solver import solve
 from .target import Descent
@@ -19,10 +19,14 @@ from .target import Descent
 
 @dataclass(frozen=True, eq=False)
 class Dual(Importance):
-    """A kernel machine's `α` by position, and its flat `weights` in the term's feature space."""
+    """A kernel machine's `α` by position, and its flat `weights` in the term's feature space.
+
+    `offset` is that of a regression whose outputs lie far from zero.
+    """
 
     values: Tensor
     weights: Tensor
+    offset: Tensor | None = None
 
     def alpha(self, at: Site) -> Tensor:
         return self.values[at.positions]
@@ -34,7 +38,7 @@ class SurrogateDerivative(KernelMachine):
     `g = K α + b` minimises `mean L(g(x_i), f(x_i)) + (l2 / 2) ‖g‖²`, with the model's outputs as
     soft targets and `L` the task's plain softmax, sigmoid or squared loss. A query's `attribute`
     scores sum to `g(x) − b(x)`. The offset `b` is `f(x) − J(x) θ` for a single tangent kernel, and
-    zero for any other.
+    zero for any other, plus the mean of a regression's output that lies far from zero.
 
     Args:
         l2: Lower values follow the model more closely, and take longer to fit.
@@ -60,24 +64,27 @@ class SurrogateDerivative(KernelMachine):
         self.l2, self.tolerance = positive("l2", l2), positive("tolerance", tolerance)
 
     def _build(self, problem: Problem) -> Engine:
-        link = problem.objective.link
+        require_surrogate(problem)
+        link, centre = problem.objective.link, None
         engine = Engine(problem, fitted(problem, self.kernel, Descent()))
         matrix, train = KernelMatrix(engine), engine.train
         offset = torch.zeros_like(matrix.targets)
         if _is_linearised(engine):
             offset = train.gather(torch.cat([_offset(engine, b) for b in train.batches()]))
+        if link is None and (centre := far_mean(matrix.targets)) is not None:
+            matrix.targets -= centre
         # Away from the squared loss, a tenth of the bound is nearer the typical curvature.
         typical = matrix.loss.steepness() / (10 if link else 1)
         solvers = matrix.resolvent(len(train) * self.l2 / typical), matrix.newton(self.l2)
-        values = solve(
-            matrix, *solvers, matrix.loss, matrix.targets, offset, self.l2, self.tolerance
-        )
+        limits = self.l2, self.tolerance, problem.budget.queries
+        values = solve(matrix, *solvers, matrix.loss, matrix.targets, offset, *limits)
         pairs = zip(engine.terms, matrix.weights(values))
-        return Engine(problem, [replace(term, importance=Dual(values, w)) for term, w in pairs])
+        return Engine(problem, [replace(t, importance=Dual(values, w, centre)) for t, w in pairs])
 
     def _predict(self, engine: Engine, batch: Batch) -> Tensor:
         terms: Any = engine.terms
         values = evaluate(terms, [as_row(t.kernel, t.importance.weights) for t in terms], batch)
+        values = values if (centre := terms[0].importance.offset) is None else values + centre
         return values + _offset(engine, batch) if _is_linearised(engine) else values
 
 

@@ -64,6 +64,7 @@ def solve(
     offset: Tensor,
     l2: float,
     tolerance: float,
+    room: int,
 ) -> Tensor:
     """The `α = −L′(g, targets) / (n · l2)` at which `g = K α + offset`.
 
@@ -76,6 +77,7 @@ def solve(
         precondition: Approximates `(l2 · I + W K / n)⁻¹`, for `W` the loss's Hessian.
         newton: Applies that exactly, given `g` and `a`. It then replaces L-BFGS.
         tolerance: The largest gap between `K α + offset` and `g`, relative to the targets' size.
+        room: Bytes for the history of L-BFGS.
     """
     n, size = len(targets), float(targets.square().mean().sqrt()) or 1.0
 
@@ -94,7 +96,7 @@ def solve(
     point, wanted = targets.new_zeros(2, *targets.shape), loss.mean(targets)
     gradient = paired(residual(point))
     history: list[tuple[Tensor, Tensor, float]] = []
-    memory = max(5, min(_MEMORY, 2**26 // point.numel()))
+    memory = max(2, min(_MEMORY, room // (2 * point.nbytes)))
     for _ in range(ITERATIONS):
         gap = float(gradient[1].abs().max()) / l2 / size
         if gap <= tolerance:

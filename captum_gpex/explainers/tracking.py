@@ -16,34 +16,72 @@ from ..problem import (
     Checkpoints,
     LoadFunction,
     Problem,
+    Weights,
     list_checkpoints,
+    mask_of,
     positive,
     read_checkpoint,
 )
-from ..tensors import rows, wide
+from ..tensors import fitted_to, rows, wide
 from ..tracking.checks import check_tracker, require_tracker
+from ..tracking.ledger import rolled
 from ..tracking.tracker import Tracker
 from .base import Explainer
-from .kernel_matrix import KernelMatrix
+from .kernel_matrix import KernelMatrix, require_surrogate
 from .surrogate_solver import descend
 from .target import Descent
 
 
 @dataclass(frozen=True, eq=False)
-class Tracked(Importance):
+class _Recorded(Importance):
+    def own(self, at: Site) -> tuple[Tensor, Tensor]:
+        return super().own(at) if at.batch.role == "query" else (self.slope(at), self.alpha(at))
+
+
+@dataclass(frozen=True, eq=False)
+class Tracked(_Recorded):
     """`α` by position, as it was recorded."""
 
     values: Tensor
 
     def alpha(self, at: Site) -> Tensor:
-        return self.values[at.positions]
+        values, outputs = self.values[at.positions], at.outputs
+        prediction = at.problem.network.prediction(outputs)
+        if values.ndim == prediction.ndim > 2:  # batches differ in their padding
+            values, mask = fitted_to(values, prediction.shape[1:]), mask_of(at.batch)
+            by_token = mask is not None and mask.shape == values.shape[:2]
+            values = (
+                rolled(values, mask, 1) if by_token and not at.problem.network.decodes else values
+            )
+        return fitted_to(rows(values), [outputs[0].numel()])
 
-    def own(self, at: Site) -> tuple[Tensor, Tensor]:
-        return super().own(at) if at.batch.role == "query" else (self.slope(at), self.alpha(at))
+
+@dataclass(frozen=True, eq=False)
+class Replayed(_Recorded):
+    """`α = −Σ_c rates_c L′(f_c(x), y)`, formed anew for each batch, for outputs too many to keep.
+
+    With `sizes`, each example's is scaled so that its entries' magnitudes sum to its size.
+    """
+
+    weights: list[Weights]
+    rates: list[float]
+    sizes: Tensor | None = None
+
+    def alpha(self, at: Site) -> Tensor:
+        problems = (at.final.problem.at(weights) for weights in self.weights)
+        parts = (then.descent(at.batch, then.network(at.batch)) for then in problems)
+        total = rows(sum(rate * part for rate, part in zip(self.rates, parts)))  # type: ignore[arg-type]
+        if self.sizes is None:
+            return total
+        lengths = total.abs().sum(1).clamp(min=torch.finfo(total.dtype).tiny)
+        return total / lengths[:, None] * self.sizes[at.positions].to(total)[:, None]
 
 
 class TrackingRepresenter(Explainer):
     """`α_i = −Σ_t η_t ∂(batch loss)/∂f(x_i)`, over the steps `t` whose batch held example `i`.
+
+    Over a vocabulary, the tracker keeps only the size of each `α_i`. Its direction is then that of
+    the loss gradients at the tracker's snapshots.
 
     Args:
         tracker: The `Tracker` that followed training. It may have seen an augmented twin of
@@ -53,7 +91,8 @@ class TrackingRepresenter(Explainer):
     """
 
     tracker: Tracker | None = None
-    _source: Callable[[Engine], Tensor] | None = None
+    _fits_surrogate = False
+    _source: Callable[[Engine], Importance] | None = None
 
     def __init__(
         self,
@@ -107,7 +146,7 @@ class TrackingRepresenter(Explainer):
         steps = int(positive("steps", steps))
         rate = None if learning_rate is None else positive("learning_rate", learning_rate)
         self = cls._blank(model, train_dataset, kernel, {}, **options)
-        self._source = partial(_descended, steps, rate)
+        self._source, self._fits_surrogate = partial(_descended, steps, rate), True
         return self
 
     def _build(self, problem: Problem) -> Engine:
@@ -115,25 +154,43 @@ class TrackingRepresenter(Explainer):
             raise InputError("A loaded explainer has no record to refit from; build a new one.")
         if self.tracker is not None:
             check_tracker(self.tracker, problem)
+            if (readout := problem.network.readout) is not None and readout.places:
+                raise InputError(
+                    "The loss reads several of the model's outputs, and a tracker records one. Use "
+                    "`TrackingRepresenter.from_checkpoints` with `tracker.snapshots.values()`."
+                )
+        if self._fits_surrogate:
+            require_surrogate(problem)
         engine = Engine(problem, fitted(problem, self.kernel, Descent()))
-        importance = Tracked(self._source(engine).to(wide(problem.probe.outputs)))
+        importance = self._source(engine)
         return Engine(problem, [replace(term, importance=importance) for term in engine.terms])
 
 
-def _recorded(tracker: Tracker, engine: Engine) -> Tensor:
-    return tracker.importance[engine.train.rows]
+def _recorded(tracker: Tracker, engine: Engine) -> Importance:
+    ledger, own = tracker._ledger, engine.train.rows
+    if "size" not in ledger.totals():
+        return Tracked(ledger.read("importance")[own].to(wide(engine.problem.probe.outputs[:0])))
+    # Each snapshot stands for the steps that are nearer to it than to another, or to the end.
+    points: dict[int, Weights] = {**tracker.snapshots, tracker.steps: {}}
+    steps = [0, *sorted(points), tracker.steps]
+    rates = [(after - before) / 2 for before, after in zip(steps, steps[2:])]
+    return Replayed([points[step] for step in steps[1:-1]], rates, ledger.sizes()[own])
 
 
-def _descended(steps: int, rate: float | None, engine: Engine) -> Tensor:
+def _descended(steps: int, rate: float | None, engine: Engine) -> Importance:
     matrix = KernelMatrix(engine)
-    return descend(matrix, matrix.loss, matrix.targets, steps, rate)
+    return Tracked(descend(matrix, matrix.loss, matrix.targets, steps, rate))
 
 
-def _over(checkpoints: list[Any], load: LoadFunction | None, engine: Engine) -> Tensor:
+def _over(checkpoints: list[Any], load: LoadFunction | None, engine: Engine) -> Importance:
+    problem, train = engine.problem, engine.train
+    read = (read_checkpoint(problem.network.given, each, load) for each in checkpoints)
+    if problem.probe.outputs.ndim > 2 or problem.network.readout is not None:
+        weights, rates = zip(*read)
+        return Replayed(list(map(dict, weights)), [rate / len(train) for rate in rates])
     total: Any = 0
-    for checkpoint in checkpoints:
-        weights, rate = read_checkpoint(engine.problem.network.given, checkpoint, load)
-        then = engine.problem.at(weights)
-        parts = [rows(then.descent(batch, then.network(batch))) for batch in then.train.batches()]
-        total = total + rate * torch.cat(parts)
-    return engine.train.gather(total) / len(engine.train)
+    for weights, rate in read:
+        then = problem.at(weights)
+        parts = [rows(then.descent(batch, then.network(batch))) for batch in train.batches()]
+        total = total + rate * wide(torch.cat(parts))
+    return Tracked(train.gather(total) / len(train))

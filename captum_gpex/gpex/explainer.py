@@ -31,6 +31,7 @@ class Observed(Importance):
 
     def alpha(self, at: Site) -> Tensor:
         values = rows(at_least_single(at.outputs))
+        values = values - at.term.kernel.offset(values)  # type: ignore[attr-defined]
         if (bounds := at.term.kernel.state.get("mapping.bounds")) is not None:
             values = values.clamp(*bounds.to(values))  # a gross outlier would tilt every prediction
         return values * self.marks(at.batch.indices)[:, None].to(values.device)
@@ -57,7 +58,8 @@ class GPEX(KernelMachine):
 
         attribute(x, h)[i] = u_h(x)ᵀ A⁻¹ u_h(x_i) · v_ih
 
-    These scores sum to the posterior mean. The paper's explanation is `neighbors`, which ranks the
+    These scores sum to the posterior mean, less the mean of any output that lies far from zero,
+    which is subtracted from `v`. The paper's explanation is `neighbors`, which ranks the
     inducing points by `u_h(x)·u_h(x_i)`.
 
     Args:
@@ -208,7 +210,7 @@ class GPEX(KernelMachine):
         return nearest(engine, queries, targets, marked, min(k, int(marked.sum())))
 
     def _posterior(self, batch: Batch) -> Prediction:
-        return self._learned.posterior.predict(self._learned.run(batch)[1])
+        return self._learned.predict(self._learned.run(batch)[1])
 
     def _predict(self, engine: Engine, batch: Batch) -> Tensor:
         return self._posterior(batch).mean
@@ -217,7 +219,7 @@ class GPEX(KernelMachine):
         self, engine: Engine, batch: Batch
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         outputs, u = self._learned.run(batch)
-        mean = self._learned.posterior.predict(u).mean
+        mean = self._learned.predict(u).mean
         if self.layer is None:
             return rows(outputs), mean, outputs, mean.view(outputs.shape)
         if not (pipeline := self._learned.pipeline).listens:

@@ -39,9 +39,7 @@ class JointLoss:
         with isolated(kernel.network.device):
             queries = Queries(kernel.context, inputs, labelled=False)
             batches = list(queries.batches(kernel.context.train.batch_size))
-            mean, variance = kernel.posterior.predict(
-                torch.cat([kernel.run(b)[1] for b in batches])
-            )
+            mean, variance = kernel.predict(torch.cat([kernel.run(b)[1] for b in batches]))
         if outputs is None:
             outputs = torch.cat([self._live.forward(batch) for batch in batches])
         if outputs.shape[:1] != mean.shape[:1] or outputs.numel() != mean.numel():

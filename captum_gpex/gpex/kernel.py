@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..errors import InputError, StaleError
 from ..gradients import Factor, Features, Trace, normalised
 from ..kernels.base import Kernel, State, Traced
-from ..posterior import LowRankPosterior
+from ..posterior import LowRankPosterior, Prediction
 from ..problem import Batch, Network, Problem, state_of
 from ..storage.digest import digest
 from ..tensors import require_finite, wide
@@ -137,6 +137,15 @@ class LearnedKernel(Traced):
         outputs, u = self.map.run(self.network, self.network.place(batch))
         require_heads(self.network.checked(outputs, batch), self.heads)
         return outputs, require_finite(u, batch.indices, f"the features of {batch.role} {{}}")
+
+    def predict(self, u: Tensor) -> Prediction:
+        """The posterior at these features."""
+        mean, variance = self.posterior.predict(u)
+        return Prediction(mean + self.offset(mean), variance)
+
+    def offset(self, like: Tensor) -> Tensor | float:
+        """The prior's mean."""
+        return self.state["offset"].to(like) if "offset" in self.state else 0.0
 
     def differentiable(self, batch: Batch, linear: bool = False) -> Tensor:
         """`u`, with gradients by the batch's tensors if they are on, but by no weights."""

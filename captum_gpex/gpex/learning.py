@@ -1,5 +1,6 @@
 """Chooses the inducing points and the procedure, and learns a kernel's mapping with them."""
 
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..kernels.base import State
-from ..problem import TrainSet, integer, state_of
-from ..tensors import seeded
+from ..problem import Problem, TrainSet, integer, state_of
+from ..tensors import far_mean, rows, seeded, wide
 from .frozen_procedure import FrozenProcedure
 from .kernel import MAPPING, LearnedKernel
 from .paper_procedure import PaperProcedure
@@ -42,6 +43,10 @@ def learn(kernel: LearnedKernel, inducing: Tensor, settings: Training) -> State:
     problem = kernel.context.limited(kernel.example_bytes())
     size = 4 * 8 * kernel.heads * kernel.dim**2  # the statistics, their factor and two temporaries
     problem.budget.require(size, f"The posterior of {kernel.heads:,} heads", "Lower `dim=`")
+    offset = _offset(problem)
+    if offset is not None:
+        problem = replace(problem, network=problem.network.at({}), origin=problem)
+        problem.network.offset = offset
     reseed(problem.seed, 0)
     procedure: Procedure
     if kernel.mapping is None:
@@ -53,7 +58,17 @@ def learn(kernel: LearnedKernel, inducing: Tensor, settings: Training) -> State:
     identity |= {"model": [*state_of(problem.network.given).values()], "rows": inducing}
     history = train(procedure, settings, problem, identity)
     state = {MAPPING + name: t.detach().cpu() for name, t in procedure.mapping.state().items()}
-    shared = [state | {"history": history}]
+    shared = [state | {"history": history} | ({} if offset is None else {"offset": offset.cpu()})]
     if problem.train.distributed:  # every rank has trained, but a GPU need not repeat itself
         dist.broadcast_object_list(shared)
     return shared[0]
+
+
+def _offset(problem: Problem) -> Tensor | None:
+    """The mean of outputs that lie far from zero, which the processes' prior then takes."""
+    few = wide(rows(problem.probe.outputs))
+    if len(few) > 1 and not (few.mean(0).abs() > 2 * few.std(0)).any():
+        return None
+    batches = problem.train.batches(problem.train.spread(256), "Centring")
+    mean = far_mean(wide(rows(torch.cat([problem.network(batch) for batch in batches]))))
+    return None if mean is None else mean.to(problem.probe.outputs)

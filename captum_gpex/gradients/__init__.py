@@ -1,7 +1,7 @@
 """Per-example gradients: a small rule per operation, and the general route."""
 
 from .combination import Combination, combined, is_thin
-from .factors import Dense, Factor, Lookup, Outer
+from .factors import Dense, Factor, Lookup, Outer, Tied
 from .features import Features, Shapes, normalised
 from .jacobian import Jacobian, Trace
 from .store import Chunk, Store, Weak

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from ..tensors import product
-from .factors import GROUP, Dense, Factor, Lookup, Outer, concatenate
+from .factors import GROUP, LARGE, Dense, Factor, Lookup, Outer, concatenate
 from .features import Features
-
-_LARGE_TABLE = 2**17  # entries
 
 
 class Combination(Factor):
@@ -44,7 +42,7 @@ class Combination(Factor):
 def is_thin(factor: Factor) -> bool:
     """Whether its matrices are far larger than their form: two vectors, or a big table's rows."""
     if isinstance(factor, Lookup):
-        return math.prod(factor.shape) > _LARGE_TABLE
+        return math.prod(factor.shape) > LARGE
     return isinstance(factor, Outer) and factor.positions == 1
 
 

@@ -18,6 +18,9 @@ from torch import Tensor
 from ..tensors import product
 
 _SCRATCH = 2**22  # elements of one temporary on a CPU: small ones are reused, large ones fault in
+LARGE = (
+    2**17
+)  # entries of a matrix that is formed only where that saves memory or a strip at a time
 GROUP = 128  # queries whose embedding gradients share a table of the rows that they use
 
 
@@ -160,22 +163,25 @@ class Outer(Factor):
         return torch.bmm(self.left.mT, self.right, out=target)
 
     def as_query(self) -> Factor:
-        if self._pairs_pay(self.positions):
+        if self._stays_thin():
             return Outer(self.left.contiguous(), self.right.contiguous())
         return super().as_query()
 
     def query_elements(self) -> int:
-        paired = self._pairs_pay(self.positions)
-        return self.positions * sum(self.shape) if paired else super().query_elements()
+        return self.positions * sum(self.shape) if self._stays_thin() else super().query_elements()
 
     def product_cost(self) -> int:
         return min(self.positions**2 * sum(self.shape), math.prod(self.shape))
 
     def inner(self, query: Factor) -> Tensor:
+        if isinstance(query, Lookup):
+            return query.inner(self).T
         if isinstance(query, Outer) and self._pairs_pay(query.positions, margin=4):
             pairs = len(query) * query.positions * self.positions
             parts = self.parts(max(pairs, self.positions * self.shape[1]))
             return torch.cat([part._by_pairs(query) for part in parts], 1)
+        if type(self) is Outer and self.positions > 1 and math.prod(self.shape) > LARGE:
+            return self._by_strips(query)
         if self.positions == 1 or len(query) <= 2:
             values = query.dense()
             parts = self.parts(len(query) * self.positions * self.shape[0])
@@ -197,6 +203,25 @@ class Outer(Factor):
             product((run[:, None, :, None] * left).flatten(2).flatten(0, 1), right) for run in runs
         ]
         return torch.cat(sums).view(len(weights), *self.shape)
+
+    def _stays_thin(self) -> bool:
+        """Whether a query keeps this form: for speed, or so that many can share a pass."""
+        small = 2 * self.positions * sum(self.shape) < math.prod(self.shape)
+        large = type(self) is Outer and math.prod(self.shape) > LARGE
+        return self._pairs_pay(self.positions) or (large and small)
+
+    def _by_strips(self, query: Factor) -> Tensor:
+        """The products of the matrices, formed a few of their rows at a time."""
+        height = max(16, _scratch(self.left) // ((len(self) + len(query)) * self.shape[1]))
+        query, total = query if type(query) is Outer else Dense(query.dense()), 0
+        for start in range(0, self.shape[0], height):
+            strip = slice(start, start + height)
+            own, other = (
+                f.left[..., strip].mT @ f.right if isinstance(f, Outer) else f.dense()[:, strip]
+                for f in (self, query)
+            )
+            total = total + product(other.flatten(1), own.flatten(1))
+        return total  # type: ignore[return-value]
 
     def _pairs_pay(self, positions: int, margin: float = 1) -> bool:
         cost = positions * self.positions * sum(self.shape)
@@ -261,8 +286,26 @@ class Lookup(Factor):
             return torch.cat(
                 [self._gather(place[self.index], table) for place, table in query.used]
             )
+        if isinstance(query, Outer):
+            return self.by_pairs(query)
         query = query if isinstance(query, Dense) else Dense(query.dense())
         return self._gather(self.index, query.by_entry)
+
+    def by_pairs(self, query: Factor) -> Tensor:
+        """`inner` with no table at all, which pays where the model is far larger than a row."""
+        found = []
+        for part in self.parts(len(query) * self.index.shape[1] * self.shape[1]):
+            index, values = part.index.flatten(), part.values.flatten(0, 1)
+            if isinstance(query, Lookup):
+                left, right = query.index[..., None] == index, query.values
+            elif isinstance(query, Outer):
+                left, right = query.left[..., index], query.right
+            else:
+                left, right = (query.dense()[:, index] * values).sum(2)[:, None], None
+            if right is not None:
+                left = left * product(right.flatten(0, 1), values).view(left.shape)
+            found.append(left.sum(1).unflatten(1, (len(part), -1)).sum(2))
+        return torch.cat(found, 1)
 
     def _gather(self, index: Tensor, table: Tensor) -> Tensor:
         width = self.shape[1]
@@ -287,12 +330,59 @@ class Lookup(Factor):
         return total
 
 
+class Tied(Factor):
+    """The sum for a table that is also a language model's last layer."""
+
+    def __init__(self, head: Outer, table: Lookup) -> None:
+        self.head, self.table, self.terms = head, table, (head, table)
+        self.shape, self.tensors = head.shape, (*table.tensors, *head.tensors)
+
+    def __getitem__(self, index: Any) -> Tied:
+        return Tied(self.head[index], self.table[index])
+
+    def dense(self) -> Tensor:
+        index = self.table.index[..., None].expand_as(self.table.values)
+        return self.head.dense().scatter_add_(1, index, self.table.values)
+
+    def as_query(self) -> Factor:
+        return Tied(Outer(*(t.contiguous() for t in self.head.tensors)), self.table)
+
+    def query_elements(self) -> int:
+        return self._numel() // len(self)
+
+    def product_cost(self) -> int:
+        return self.head.product_cost()
+
+    def inner(self, query: Factor) -> Tensor:
+        if isinstance(query, Tied):
+            return query.against(self)
+        if isinstance(query, Lookup):
+            return query.by_pairs(self.head).T + self.table.by_pairs(query)
+        return self.head.inner(query) + self.table.by_pairs(query)
+
+    def against(self, examples: Factor) -> Tensor:
+        if isinstance(examples, Dense):
+            return self.inner(examples).T
+        return examples.inner(self.head) + examples.inner(self.table)
+
+    def squared_norms(self) -> Tensor:
+        mixed = [self.table[i : i + 1].by_pairs(self.head[i : i + 1]) for i in range(len(self))]
+        return self.head.squared_norms() + self.table.squared_norms() + 2 * torch.cat(mixed)[:, 0]
+
+    def combine(self, weights: Tensor) -> Tensor:
+        return self.head.combine(weights).add_(self.table.combine(weights))
+
+
 def _scratch(like: Tensor) -> int:
     return _SCRATCH if like.is_cpu else 16 * _SCRATCH
 
 
 def add(factors: Sequence[Factor]) -> Factor:
     """The sum of the same examples' gradients from several uses of a parameter."""
+    heads, tables = ([f for f in factors if type(f) is kind] for kind in (Outer, Lookup))
+    if heads and tables and len(heads + tables) == len(factors):
+        tied = Tied(add(heads), add(tables))  # type: ignore[arg-type]
+        return tied.compact() if math.prod(tied.shape) > LARGE else Dense(tied.dense())
     return factors[0] if len(factors) == 1 else _join(factors, dim=1)
 
 
@@ -317,6 +407,8 @@ def _join(factors: Sequence[Any], dim: int) -> Factor:
             parts = [F.pad(p, (0, 0) * (p.ndim - 2) + (0, most - p.shape[1])) for p in parts]
         return torch.cat(parts, dim)
 
+    if all(isinstance(factor, Tied) for factor in factors):
+        return Tied(*(_join(terms, dim) for terms in zip(*(f.terms for f in factors))))  # type: ignore[arg-type]
     if all(isinstance(factor, Outer) for factor in factors):
         return Outer(joined("left"), joined("right"))
     if all(isinstance(factor, Lookup) for factor in factors):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +68,14 @@ class Features:
 
     def query_bytes(self) -> int:
         """What one of these rows takes as a query."""
-        return sum(f.query_elements() * f.tensors[-1].element_size() for f in self.factors.values())
+        return sum(map(_query_bytes, self.factors.values()))
+
+    def scoring_bytes(self) -> int:
+        """What it takes beside that, while rows are joined and matrices are written out."""
+        factors = self.factors.values()
+        thin = [f for f in factors if f.query_elements() < math.prod(f.shape)]
+        written = sum(_query_bytes(f) for f in factors if f not in thin)
+        return written + max(map(_query_bytes, thin), default=0)
 
     def inner(self, other: Features) -> Tensor:
         """The inner product of each row with each of `other`'s, in float64."""
@@ -122,17 +129,26 @@ class Features:
         return Features({n: Dense(p.unflatten(1, s).contiguous()) for (n, s), p in named}, scale)
 
     @staticmethod
-    def concatenate(parts: Sequence[Features]) -> Features:
-        """The rows of all `parts`, in order, in the form of `as_query`."""
-        found = {name: factor for part in parts for name, factor in part.factors.items()}
+    def concatenate(parts: Iterable[Features]) -> Features:
+        """The rows of all `parts`, in order, in the form of `as_query`.
 
-        def factor(part: Features, name: str) -> Factor:
-            if name in part.factors:
-                return part.factors[name]
-            return Dense(found[name].tensors[-1].new_zeros(len(part), *found[name].shape))
+        Factors that nothing else holds are freed one by one, as they are copied.
+        """
+        held = [(dict(part.factors), part.scale) for part in parts]
+        factors = {}
+        for name in dict.fromkeys(name for own, _ in held for name in own):
+            found = [own.pop(name, None) for own, _ in held]
+            like = next(factor for factor in found if factor is not None)
+            zeros = (
+                Dense(like.tensors[-1].new_zeros(len(s), *like.shape)) if f is None else f
+                for f, (_, s) in zip(found, held)
+            )
+            factors[name] = concatenate(list(zeros))
+        return Features(factors, torch.cat([scale for _, scale in held]))
 
-        factors = {name: concatenate([factor(part, name) for part in parts]) for name in found}
-        return Features(factors, torch.cat([part.scale for part in parts]))
+
+def _query_bytes(factor: Factor) -> int:
+    return factor.query_elements() * factor.tensors[-1].element_size()
 
 
 def normalised(vectors: Tensor) -> tuple[Tensor, Tensor]:

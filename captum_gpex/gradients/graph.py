@@ -87,11 +87,15 @@ class Graph:
         child, number = self.nodes[use.node].next_functions[use.slot]
         return GradientEdge(child, number), child._input_metadata[number].shape
 
+    def axes(self, use: Use) -> Sequence[int]:
+        """Those of the operation's output along which this use's rule can split it."""
+        node = self.nodes[use.node]
+        shapes = node._input_metadata[0].shape, self.operand(use)[1]
+        return RULES[self.kinds[use.node], use.slot].axes(node, *shapes)
+
     def layouts(self, use: Use) -> list[Layout]:
         """The layouts under which this use's rule would hold, judging by shapes alone."""
-        node = self.nodes[use.node]
-        shape = node._input_metadata[0].shape
-        axes = RULES[self.kinds[use.node], use.slot].axes(node, shape, self.operand(use)[1])
+        shape, axes = self.nodes[use.node]._input_metadata[0].shape, self.axes(use)
         found = [
             Layout(axis, order)
             for axis in axes

@@ -1,9 +1,10 @@
 """Products with the Jacobian of a network's outputs by its parameters."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from .factors import Dense, Factor, Outer, add
 from .features import Features, Shapes, normalised
 from .general import GeneralRoute
 from .graph import Graph, Plan, Use
-from .rules import RULES
+from .rules import RULES, Layout
 from .smoothing import Smoothing
 
 
@@ -27,10 +28,13 @@ class Trace:
     Attributes:
         outputs: The network's outputs.
         features: Maps `v` (examples, outputs) to `Features`.
+        by_position: For one example, maps `v` and the lengths of its sequences to `Features` for
+            each, with a row for the part that arises at each position.
     """
 
     outputs: Tensor
     features: Callable[[Tensor], Features]
+    by_position: Callable[[Tensor, Sequence[int]], list[Features]] | None = None
 
 
 class Jacobian:
@@ -65,7 +69,9 @@ class Jacobian:
         """A forward pass, valid inside the block."""
         with self.graph(batch) as graph:
             outputs = self.network.checked(graph.outputs, batch)
-            yield Trace(outputs, partial(self._features, graph, self._plan(graph), batch))
+            plan = self._plan(graph)
+            features = partial(self._features, graph, plan, batch)
+            yield Trace(outputs, features, partial(self._by_position, graph, plan))
 
     def pull(self, batch: Batch, v: Tensor) -> Features:
         """`Σ_i v_iᵀ J_i` as one row, by an ordinary backward pass."""
@@ -123,7 +129,7 @@ class Jacobian:
         factors: dict[str, Factor] = {}
         for name, uses in plan.items():
             found = [
-                self._factor(graph, name, use, delta)
+                self._factor(graph, name, use, delta, graph.examples)
                 for use in uses or ()
                 if (delta := deltas[use.node]) is not None
             ]
@@ -134,9 +140,30 @@ class Jacobian:
             factors |= {name: Dense(at_least_single(g)) for name, g in gradients.items()}
         return Features(factors, scale)
 
-    def _factor(self, graph: Graph, name: str, use: Use, delta: Tensor) -> Factor:
+    def _by_position(
+        self, graph: Graph, plan: Plan, v: Tensor, lengths: Sequence[int]
+    ) -> list[Features]:
+        """The rules again, with positions in place of examples."""
+        v, scale = normalised(v)
+        uses = [(name, use) for name, found in plan.items() for use in found or ()]
+        deltas = graph.backward(
+            v.to(graph.outputs).view_as(graph.outputs), [*{u.node for _, u in uses}]
+        )
+
+        def features(length: int) -> Features:
+            found = defaultdict(list)
+            for name, use in uses:
+                if (delta := deltas[use.node]) is not None:
+                    axes = [axis for axis in graph.axes(use) if delta.shape[axis] == length]
+                    for along in (replace(use, layout=Layout(axis, "alone")) for axis in axes[-1:]):
+                        found[name].append(self._factor(graph, name, along, delta, length))
+            return Features({name: add(each) for name, each in found.items()}, scale.expand(length))
+
+        return list(map(features, lengths))
+
+    def _factor(self, graph: Graph, name: str, use: Use, delta: Tensor, rows: int) -> Factor:
         edge, shape = graph.operand(use)
-        split = partial(use.layout.split, examples=graph.examples)
+        split = partial(use.layout.split, examples=rows)
         rule = RULES[graph.kinds[use.node], use.slot]
         factor = rule.factor(graph.nodes[use.node], delta, split, shape)
         if use.path == "same":

@@ -145,7 +145,7 @@ class Kernel(ABC):
 
     def query_bytes(self) -> int:
         """The memory that one query takes while it is preconditioned and scored."""
-        return 2 * self.sample.query_bytes()
+        return self.sample.query_bytes() + self.sample.scoring_bytes()
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments for a bound copy, as JSON values and tensors."""

@@ -1,7 +1,7 @@
 """What is explained: the network, its training set and its objective."""
 
 from .arguments import Temperature, check_temperature, integer, positive
-from .batch import IGNORED, LABEL_KEYS, Batch, labels_of, read_batch
+from .batch import IGNORED, LABEL_KEYS, Batch, labels_of, map_tensors, read_batch
 from .budget import Budget
 from .checkpoints import (
     Checkpoints,
@@ -11,6 +11,7 @@ from .checkpoints import (
     natural_order,
     read_checkpoint,
 )
+from .collation import Collation
 from .data import TrainSet
 from .isolation import eager, explaining, isolated, seeded_globally, training
 from .network import (
@@ -25,9 +26,10 @@ from .network import (
 )
 from .objective import Objective
 from .padding import mask_of, output_ends, unpadded
-from .per_example import LossFunction, PerExample
+from .per_example import LossFunction, PerExample, next_token_cross_entropy
 from .probe import require_room
 from .problem import Problem, pose
 from .readout import output_tensor
+from .streams import listed
 from .tasks import CLASSES, FLAGS, are_flags, default_loss, task_of
 from .workers import loader_like

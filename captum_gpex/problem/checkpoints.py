@@ -1,18 +1,23 @@
 """Reads weights from state dicts and from the files and folders that training loops write."""
 
+import copy
 import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from ..errors import InputError, StorageError
+from ..storage.digest import digest
 from .network import Weights, state_of, unwrap
 from .twin import Twin
 
@@ -20,6 +25,7 @@ type Checkpoints = str | PathLike | Mapping | Iterable[Any]
 type LoadFunction = Callable[[nn.Module, Any], float]
 
 _WEIGHT_FILES = ("*model*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+_SUFFIXES = {".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl"}
 _WRAPPERS = {"module", "_orig_mod", "default", "modules_to_save"}
 
 
@@ -36,7 +42,7 @@ def list_checkpoints(checkpoints: Checkpoints) -> list[Any]:
             single = folder.is_file() or (
                 _weight_files(folder) and any(folder.glob("*config.json"))
             )
-            found = [folder] if single else [p for p in folder.iterdir() if p.name[0] != "."]
+            found = [folder] if single else _contents(folder)
         checkpoints = sorted(map(str, found), key=_natural)
     if not (entries := list(checkpoints)):
         raise InputError("`checkpoints` is empty; expected at least one file or state dict.")
@@ -69,7 +75,15 @@ def read_checkpoint(
             raise InputError(f"checkpoints_load_func returned {rate!r}; expected a learning rate.")
         return weights, float(rate)
     content = _content(checkpoint)
-    return _matched(_flat(content), own, checkpoint), float(content.get("learning_rate", 1.0))
+    rate = content.get("learning_rate", 1.0)
+    if isinstance(rate, _Inert):
+        raise InputError(f"The learning rate in {str(checkpoint)!r} is an object; save a float.")
+    try:
+        return _matched(_flat(content), own, checkpoint), float(rate)
+    except InputError:
+        if (renamed := _renamed(unwrap(model), content)) is None:
+            raise
+        return _matched(_flat(renamed), own, checkpoint), float(rate)
 
 
 def load_checkpoint(model: nn.Module, path: Any) -> float:
@@ -81,6 +95,56 @@ def load_checkpoint(model: nn.Module, path: Any) -> float:
 
 def _natural(name: str) -> list[Any]:
     return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _contents(folder: Path) -> list[Path]:
+    """A folder's checkpoints, without logs and notes, and without copies such as `best.pt`."""
+    paths = sorted(
+        (p for p in folder.iterdir() if p.name[0] != "."), key=lambda p: _natural(p.name)
+    )
+    paths = [path for path in paths if _may_hold_weights(path)] or paths
+    copies = [path for path in paths if re.search("best|last|latest|final", path.name.lower())]
+    known = {path: _digests(path) for path in paths} if copies else {}
+    for path in reversed(copies):
+        own, others = known[path], (known[other] for other in paths if other != path)
+        if own and any(other and (own <= other or other <= own) for other in others):
+            paths.remove(path)
+    return paths
+
+
+def _may_hold_weights(path: Path) -> bool:
+    if path.is_dir():
+        return any(_may_hold_weights(each) for each in path.iterdir() if each.is_file())
+    with path.open("rb") as file:  # torch writes a zip file, or a pickle
+        return bool(_SUFFIXES & {*path.suffixes}) or file.read(2) in (b"PK", b"\x80\x02")
+
+
+def _digests(path: Path) -> set[str]:
+    with suppress(StorageError):  # a `checkpoints_load_func` may yet read it
+        return {digest([t]) for t in _flat(_content(path)).values() if t.ndim}
+    return set()
+
+
+def _renamed(model: nn.Module, content: Mapping[str, Any]) -> Mapping[str, Tensor] | None:
+    """The weights as transformers reads them, which renames and joins some when it saves."""
+    if not hasattr(model, "save_pretrained") or hasattr(model, "peft_config"):
+        return None
+    kind: Any = type(model)
+    options = {"config": copy.deepcopy(model.config), "output_loading_info": True}
+    with suppress(RuntimeError, ValueError, TypeError, AttributeError):
+        loaded, report = kind.from_pretrained(None, state_dict=dict(content), **options)
+        return {k: v for k, v in loaded.state_dict().items() if k not in report["missing_keys"]}
+    return None
+
+
+class _Inert:
+    """Stands for any object in a file, such as a script's arguments, so that no code is run."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -98,13 +162,16 @@ def _content(checkpoint: Any) -> Mapping[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
+        names = get_unsafe_globals_in_checkpoint(path) if is_zipfile(path) else []
+        with safe_globals([(_Inert, name) for name in names]):
+            return dict(torch.load(path, map_location="cpu", weights_only=True))
     except (
         OSError,
         EOFError,
         RuntimeError,
         LookupError,
         TypeError,
+        ValueError,
         pickle.PickleError,
         SafetensorError,
     ) as error:
@@ -117,7 +184,7 @@ def _content(checkpoint: Any) -> Mapping[str, Any]:
 def _flat(content: Mapping[Any, Any], prefix: str = "") -> dict[str, Tensor]:
     flat: dict[str, Tensor] = {}
     for key, value in content.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key != "callbacks":  # Lightning's, with snapshots
             flat |= _flat(value, f"{prefix}{key}.")
         elif isinstance(value, Tensor):
             flat[_plain(f"{prefix}{key}")] = value.detach()

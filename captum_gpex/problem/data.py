@@ -69,7 +69,8 @@ class TrainSet:
         self.dataset = cast(Any, data if self.loader is None else self.loader.dataset)
         _check(self.dataset, self.loader)
         given = self.loader.collate_fn if self.loader is not None else default_collate
-        self.collate = Collation(None if given is default_collate else given)
+        own = Collation(None if given is default_collate else given)
+        self.collate = given if isinstance(given, Collation) else own
         self.distributed, self.ragged, self.workers = distributed, False, Workers(self.loader)
         rows = None if whole else sampled_rows(self.loader)
         self.whole, self.rows = (

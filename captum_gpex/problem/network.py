@@ -48,6 +48,7 @@ class Network:
         channels_last: Whether images are run in that layout.
         leaks: Whether a pass may reach the user's own tensors, as through a global variable.
         readout: What the outputs hold of the model's result, if not just its prediction.
+        offset: Is subtracted from each example's flat outputs.
         keyword: The name under which the model takes labels.
         feeds: Whether every pass gives it the labels.
         decodes: Whether it makes a decoder's input of labels that are tokens.
@@ -55,6 +56,7 @@ class Network:
 
     overwrites, channels_last, leaks, _ndim = True, False, True, 0
     readout: Any = None
+    offset: Tensor | None = None
     keyword, feeds = "labels", False
 
     def __init__(
@@ -137,7 +139,7 @@ class Network:
             )
         if len(batch) > 1:
             self._ndim = outputs.ndim
-        return outputs
+        return outputs if self.offset is None else outputs - self.offset.view(outputs.shape[1:])
 
     def checked(self, outputs: Tensor, batch: Batch) -> Tensor:
         """The outputs without their graph, or an error that names an example that is not finite."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import AbstractContextManager
 from functools import partial
+from importlib import import_module
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -27,15 +27,20 @@ from ..problem import (
 )
 from ..storage import archive
 from ..storage.digest import digest
-from .ledger import Entry, Ledger
+from ..tensors import rows
+from . import lightning
+from .ledger import Entry, Ledger, has_vocabulary
+from .order import order_of
 from .pending import Pending
+from .remembered import Remembered
 
 
 class Tracker:
     """Sums `−rate · ∂(batch loss)/∂f(x_i)` over the steps whose batch held example `i`.
 
     Iterate over it in place of the loader; it yields the same batches, and changes no result.
-    Where a framework owns the loop or reads ahead, call `record` in the training step instead.
+    For a Hugging Face or Lightning trainer see `attach`. Where other code owns the loop or reads
+    ahead, call `record` in the training step.
 
     Args:
         model: The model that the loop calls.
@@ -67,22 +72,34 @@ class Tracker:
                 f"optimizer is a {type(optimizer).__name__}; expected a torch optimiser. The order "
                 "is Tracker(model, optimizer, train_loader)."
             )
-        self.model, self.loader, self.scaler = model, train_loader, scaler
-        self.dataset = (
-            train_loader.dataset if isinstance(train_loader, DataLoader) else train_loader
-        )
-        if not isinstance(self.dataset, Sized):
-            raise InputError("The training set has no length; expected examples that have indices.")
         self.max_snapshots, self.steps = integer("max_snapshots", max_snapshots, 0), 0
         self.snapshots: dict[int, dict[str, Tensor]] = {}
-        self._ledger = Ledger(len(self.dataset), loss_fn)
-        self._current: tuple[np.ndarray, Tensor | None] | None = None
+        self._ledger, self._unseen = Ledger(0, loss_fn), 0  # steps that had no entry
+        self._current: tuple[Any, Tensor | None, Any] | None = None  # indices, labels and batch
         self._twin: Any = None
-        while hasattr(optimizer, "optimizer"):  # Lightning's and Accelerate's wrappers
-            optimizer = optimizer.optimizer  # type: ignore[union-attr]
-        self._pending, self._unseen = Pending(optimizer), 0  # steps that had no entry
-        if optimizer is not None:
-            optimizer.register_step_post_hook(self._on_step)
+        self._stepping: Any = None
+        self._follow(model, optimizer, train_loader, scaler)
+
+    @classmethod
+    def attach(
+        cls, trainer: Any, *, loss_fn: LossFunction | None = None, max_snapshots: int = 4
+    ) -> Self:
+        """A tracker of a Hugging Face or Lightning trainer. Call it before training.
+
+        The training result stays the same. The record goes into each checkpoint and resumes with
+        it, and the records of all ranks are merged.
+        """
+        tracker = cls(nn.Module(), None, [], loss_fn=loss_fn, max_snapshots=max_snapshots)
+        if hasattr(trainer, "get_train_dataloader"):
+            import_module(".hugging_face", __package__).Tie(tracker, trainer)
+        elif hasattr(trainer, "fit_loop"):
+            lightning.tie(tracker, trainer)
+        else:
+            raise InputError(
+                f"trainer is a {type(trainer).__name__}; expected one of transformers or Lightning. "
+                "For a loop of your own, iterate over `Tracker(model, optimizer, train_loader)`."
+            )
+        return tracker
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -94,12 +111,16 @@ class Tracker:
                 "call `tracker.record(indices, outputs)` in the training step."
             )
         if self._twin is None:
-            sampler = _Remembered(self.loader.batch_sampler)
+            sampler = Remembered(self.loader.batch_sampler)
             self._twin = loader_like(self.loader, sampler, self.loader.generator)
-        with self.model.register_forward_hook(_Hook(self._on_forward)):
+        with self._watching(self.model):
             try:
                 for batch in self._twin:
-                    self._current = self._twin.batch_sampler.given.popleft(), labels_of(batch)
+                    self._current = (
+                        self._twin.batch_sampler.given.popleft(),
+                        labels_of(batch),
+                        batch,
+                    )
                     yield batch
             finally:
                 self._current = None
@@ -118,8 +139,8 @@ class Tracker:
 
     @property
     def importance(self) -> Tensor:
-        """The sums so far, (examples, outputs), in float64."""
-        return self._ledger.read("importance").clone()
+        """The sums so far, (examples, outputs), in float64, padded to the longest outputs."""
+        return rows(self._ledger.read("importance")).clone()
 
     @property
     def mean_loss(self) -> Tensor:
@@ -160,6 +181,24 @@ class Tracker:
         content = {"class": "Tracker", "model": model, "max_snapshots": self.max_snapshots}
         archive.write(path, content | {"state": self.state_dict()})
 
+    def _follow(self, model: nn.Module, optimizer: Any, loader: Any, scaler: Any = None) -> None:
+        self.model, self.loader, self.scaler = model, loader, scaler
+        self.dataset = loader.dataset if isinstance(loader, DataLoader) else loader
+        if not isinstance(self.dataset, Sized):
+            raise InputError("The training set has no length; expected examples that have indices.")
+        if self.steps:
+            self._ledger.require_size(len(self.dataset))
+        self._ledger.size = len(self.dataset)
+        while hasattr(optimizer, "optimizer"):  # Lightning's and Accelerate's wrappers
+            optimizer = optimizer.optimizer
+        if self._stepping is not None:
+            self._stepping.remove()
+        self._pending = Pending(optimizer)
+        self._stepping = optimizer and optimizer.register_step_post_hook(self._on_step)
+
+    def _watching(self, model: nn.Module) -> AbstractContextManager:
+        return model.register_forward_hook(_Hook(self._on_forward), with_kwargs=True)
+
     def _require_most_of_training(self) -> None:
         if (missed := self._unseen + self._pending.dropped) > self.steps + 2:
             raise InputError(
@@ -168,7 +207,7 @@ class Tracker:
                 "For a second optimiser, make a new tracker and load this one's `state_dict`."
             )
 
-    def _record(self, indices: Any, outputs: Any, labels: Tensor | None) -> None:
+    def _record(self, indices: Any, outputs: Any, labels: Tensor | None, mask: Any = None) -> None:
         """This runs in every step of training, so it touches few tensors."""
         outputs = output_tensor(outputs)
         if not outputs.requires_grad or explaining.get():
@@ -177,7 +216,8 @@ class Tracker:
             self._snapshot()
         values, count = None, len(indices)
         if labels is not None:
-            values, labels = outputs.detach().clone(), labels.clone()
+            values, labels = outputs.detach(), labels.clone()
+            values = values if has_vocabulary(values) else values.clone()
 
         def on_gradient(gradient: Tensor) -> None:
             if count > 1 and gradient.shape[:1] != (count,):
@@ -187,13 +227,27 @@ class Tracker:
                     "`tracker.record(indices, outputs)` with each row's index."
                 )
             gradient = gradient.detach() if gradient.requires_grad else gradient
-            self._pending.add(Entry(indices, values, labels, gradient, self._scale(gradient)))
+            entry = Entry(indices, values, labels, gradient, self._scale(gradient), mask)
+            self._pending.add(self._ledger.shortened(entry))
 
-        outputs.register_hook(on_gradient)
+        node: Any = outputs.grad_fn
+        if node is not None and node.name() == "ToCopyBackward0":
+            # Under mixed precision, a model's own loss has read the outputs before this cast.
+            source, place = node.next_functions[0]
+            source.register_prehook(
+                lambda all: None if all[place] is None else on_gradient(all[place])
+            )
+        else:
+            outputs.register_hook(on_gradient)
 
-    def _on_forward(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        if self._current is not None and module is self.model:
-            self._record(self._current[0], outputs, self._current[1])
+    def _on_forward(self, module: nn.Module, args: Any, kwargs: Any, outputs: Any) -> None:
+        if self._current is None or module is not self.model:
+            return
+        indices, labels, batch = self._current
+        if batch is not None and (order := order_of((args, kwargs), batch)) is not None:
+            indices = torch.as_tensor(indices).to(order.device)[order]
+            labels = labels if labels is None else labels.to(order.device)[order]
+        self._record(indices, outputs, labels, kwargs.get("attention_mask"))
 
     def _on_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         entries = self._pending.take()
@@ -238,26 +292,6 @@ class Tracker:
             for name, value in state_of(self.model).items()
             if value.requires_grad or not isinstance(value, nn.Parameter)
         }
-
-
-class _Remembered:
-    """A batch sampler that remembers what it gave. A loader yields batches in that order."""
-
-    def __init__(self, sampler: Any) -> None:
-        self.sampler = sampler
-        self.given: deque[np.ndarray] = deque()
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[Iterable[int]]:
-        self.given.clear()
-        return self._remember(iter(self.sampler))
-
-    def _remember(self, batches: Iterator[Any]) -> Iterator[Iterable[int]]:
-        for indices in batches:
-            self.given.append(np.array(indices))
-            yield indices
 
 
 class _Hook(partial):
