@@ -3,17 +3,22 @@
 # These two bring SciPy, joblib and Matplotlib's pyplot, which only their users should wait for.
 __lazy_modules__ = ["captum_gpex.metrics", "captum_gpex.visualization"]
 
+from captum.influence import DataInfluence, TracInCPBase
+
 import captum_gpex.metrics as metrics
 import captum_gpex.visualization as visualization
 
 from . import errors, kernels
 from .ensemble.recommended import recommended
 from .explainers.base import Explainer
+from .explainers.influence_function import ArnoldiInfluenceFunction, NaiveInfluenceFunction
 from .explainers.loading import load
 from .explainers.machine import Fidelity
+from .explainers.similarity import SimilarityInfluence
 from .explainers.surrogate import SurrogateDerivative
 from .explainers.target import TargetDerivative
 from .explainers.tracin import TracInCP, TracInCPFast
+from .explainers.tracin_projected import TracInCPFastRandProj
 from .explainers.tracking import TrackingRepresenter
 from .gpex.explainer import GPEX
 from .gpex.similarity_map import SimilarityMap
@@ -23,14 +28,20 @@ from .tracking.tracker import Tracker
 
 __all__ = [
     "GPEX",
+    "ArnoldiInfluenceFunction",
+    "DataInfluence",
     "Explainer",
     "Fidelity",
     "LowRankPosterior",
+    "NaiveInfluenceFunction",
+    "SimilarityInfluence",
     "SimilarityMap",
     "SurrogateDerivative",
     "TargetDerivative",
     "TracInCP",
+    "TracInCPBase",
     "TracInCPFast",
+    "TracInCPFastRandProj",
     "Tracker",
     "TrackingRepresenter",
     "Training",

@@ -1,15 +1,19 @@
-"""Captum's TracIn classes on this package's engine."""
+"""Captum's `TracInCP` and `TracInCPFast` on this package's engine."""
 
-import math
-from dataclasses import dataclass
-from typing import Any
+import copy
+import os
+from contextlib import suppress
+from typing import Any, Self
 
 import torch
+from captum._utils.progress import progress
+from captum.influence import TracInCPBase
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..engine import Engine, Importance, Queries, Site, Term, alpha, fitted, summed
-from ..kernels import NTK, Features
+from ..engine import Engine, Term, alpha, fitted
+from ..errors import InputError
+from ..kernels import NTK, Features, Kernel
 from ..kernels.base import AtCheckpoints, Sum
 from ..kernels.last_layer import Activations
 from ..problem import (
@@ -19,29 +23,15 @@ from ..problem import (
     LossFunction,
     Network,
     Problem,
-    integer,
+    TrainSet,
     load_checkpoint,
     natural_order,
 )
 from ..tensors import wide
-from .base import Explainer
+from .drop_in import DropIn, Gradient, modules_of, required
 
 
-@dataclass(frozen=True, eq=False)
-class Gradient(Importance):
-    """Minus the loss gradient at the term's own weights, for queries too."""
-
-    def alpha(self, at: Site) -> Tensor:
-        return at.descent()
-
-    def slope(self, at: Site) -> Tensor:
-        return at.slope()
-
-    def own(self, at: Site) -> tuple[Tensor, Tensor]:
-        return (both := at.descent()), both
-
-
-class _TracIn(Explainer):
+class _TracIn(DropIn, TracInCPBase):  # type: ignore[misc]
     """`Σ_c η_c ∇L(x) · ∇L(x_i)` over checkpoints `c`."""
 
     checkpoints_load_func: LoadFunction = staticmethod(load_checkpoint)
@@ -54,36 +44,58 @@ class _TracIn(Explainer):
 
     @checkpoints.setter
     def checkpoints(self, checkpoints: Checkpoints) -> None:
+        try:
+            entries = natural_order(checkpoints)
+        except InputError as error:
+            raise InputError(
+                f"Invalid checkpoints provided for TracIn class: {checkpoints}! {error}"
+            ) from None
         with self._lock:
-            self._checkpoints, self._engine = natural_order(checkpoints), None
+            self._checkpoints, self._engine = entries, None
+            self._versions: dict[str, str] = {}
 
     def self_influence(
         self,
         inputs: Any = None,
-        show_progress: bool = False,
+        show_progress: bool | None = False,
         outer_loop_by_checkpoints: bool = False,
     ) -> Tensor:
-        """`Σ_c η_c ‖∇L(x_i)‖²`. The order of the loops changes neither values nor speed here."""
-        return super().self_influence(inputs, show_progress)
+        """`Σ_c η_c ‖∇L(x_i)‖²`. The order of the loops shows only in the progress bars."""
+        if not (show_progress and outer_loop_by_checkpoints and self._checkpoints):
+            return self._self_influence(inputs, show_progress, "self influence")
+        title = f"Using {self.get_name()} to compute self influence. Processing checkpoint"
+        parts = [
+            self._self_influence(inputs, True, "self influence", slice(place, place + 1))
+            for place in progress(range(len(self._checkpoints)), title, mininterval=0)
+        ]
+        return torch.stack(parts).sum(0)
 
-    def _take(self, checkpoints: Checkpoints, load: LoadFunction, batch_size: int | None) -> None:
-        self.checkpoints, self.checkpoints_load_func = checkpoints, load
-        # The batch size changes no score, so Captum's default of one need not be slow.
-        self.batch_size = None if batch_size in (1, None) else integer("batch_size", batch_size)
-
-    def _session(
-        self, show_progress: bool = False, thorough: bool = False, renew: bool = False
-    ) -> Any:
-        """As in Captum, the model's own weights and the data may change between calls."""
-        return super()._session(show_progress, thorough, renew=True)
+    def _sources(self) -> tuple:
+        """A file counts with its size and time, so one that is written anew is read anew."""
+        paths = [os.fspath(c) for c in self._checkpoints if isinstance(c, str | os.PathLike)]
+        for path in paths:
+            with suppress(OSError, ValueError):  # it is gone, or a name that only the loader knows
+                self._versions[path] = f"{(stat := os.stat(path)).st_size} {stat.st_mtime_ns}"
+        own = self.kernel, self.checkpoints_load_func, *self._checkpoints
+        return *super()._sources(), *own, *(self._versions.get(path) for path in paths)
 
     def _build(self, problem: Problem) -> Engine:
+        return Engine(problem, self._terms(problem))
+
+    def _terms(self, problem: Problem) -> tuple[Term, ...]:
         kernel = self.kernel
         if self._checkpoints:
-            while isinstance(kernel, Sum):
-                kernel = kernel.kernels[0]
-            kernel = AtCheckpoints(kernel, self._checkpoints, self.checkpoints_load_func)
-        return Engine(problem, fitted(problem, kernel, Gradient()))
+            kernel = AtCheckpoints(self._plain, self._checkpoints, self.checkpoints_load_func)
+        return fitted(problem, kernel, Gradient())
+
+    @classmethod
+    def _blank(cls, *arguments: Any, **options: Any) -> Self:
+        """`load` may be given other `checkpoints`, and their `checkpoints_load_func`."""
+        own = {name: options.pop(name) for name in [*options] if name.startswith("checkpoints")}
+        explainer = super()._blank(*arguments, **options)
+        for name, value in own.items():
+            setattr(explainer, name, value)
+        return explainer
 
 
 class TracInCP(_TracIn):
@@ -93,11 +105,15 @@ class TracInCP(_TracIn):
         checkpoints: A folder, or a list of files or state dicts.
         checkpoints_load_func: Loads one into the model and returns its learning rate.
         layers: Names of the submodules whose parameters count.
-        loss_fn: With any reduction. As in Captum, None means that the outputs are the loss.
-        batch_size: The most examples in one pass; 1 or None leave it to the memory budget.
+        loss_fn: With any reduction. As in Captum, None means that the outputs are the loss. For
+            batches that are mappings, it means the default loss.
+        batch_size: The most examples in one pass; by default a loader's own. 1 or None leave it
+            to the memory budget.
         test_loss_fn: The loss for queries, if it differs.
         sample_wise_grads_per_batch: Accepted from Captum. The fastest right route is always taken.
     """
+
+    layer_modules: list[nn.Module] | None = None
 
     def __init__(
         self,
@@ -112,25 +128,20 @@ class TracInCP(_TracIn):
         sample_wise_grads_per_batch: bool = False,
     ) -> None:
         kernel = NTK(layers, frozen=layers is not None)
-        super().__init__(model, train_dataset, kernel, loss_fn=loss_fn, test_loss_fn=test_loss_fn)
-        self._take(checkpoints, checkpoints_load_func, batch_size)
+        options: Any = {"loss_fn": loss_fn, "test_loss_fn": test_loss_fn, "batch_size": batch_size}
+        super().__init__(model, train_dataset, kernel, **options)
+        self.checkpoints, self.checkpoints_load_func = checkpoints, checkpoints_load_func
+        self.layer_modules = modules_of(model, layers)
+        self.sample_wise_grads_per_batch = sample_wise_grads_per_batch
 
     def compute_intermediate_quantities(self, inputs: Any, aggregate: bool = False) -> Tensor:
         """Each example's loss gradients at all checkpoints, times the rates, end to end."""
-        with self._session() as problem:
-            queries, engine = Queries(problem, inputs, labelled=True), self._fitted(problem)
-            width = sum(math.prod(s) for term in engine.terms for s in term.kernel.shapes.values())
-            size = (1 if aggregate else queries.count) * width * engine.dtype.itemsize
-            problem.budget.require(size, "The gradients", "Pass fewer inputs")
-            blocks = map(engine.embedding(alpha), engine.batches(queries))
-            parts = [
-                torch.cat([g.to(engine.dtype) for g in map(_gradients, engine.terms, block)], 1)
-                for block in ([summed(blocks)] if aggregate else blocks)
-            ]
-            return torch.cat(parts)
+        return self._embeddings(required(inputs), alpha, _gradients, aggregate)
 
     def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
-        return super()._pose(loss_fn=self.loss_fn or _outputs)
+        if self.loss_fn is None and TrainSet(self.train_dataset).read(torch.arange(1)).inputs:
+            return super()._pose(loss_fn=_outputs)
+        return super()._pose()
 
 
 class TracInCPFast(_TracIn):
@@ -141,6 +152,8 @@ class TracInCPFast(_TracIn):
         vectorize: Accepted from Captum; the work is always vectorised. For the other arguments
             see `TracInCP`.
     """
+
+    sample_wise_grads_per_batch, vectorize = True, False
 
     def __init__(
         self,
@@ -155,16 +168,45 @@ class TracInCPFast(_TracIn):
         vectorize: bool = False,
     ) -> None:
         kernel = Activations(final_fc_layer, inputs=True)
-        super().__init__(model, train_dataset, kernel, loss_fn=loss_fn, test_loss_fn=test_loss_fn)
-        self._take(checkpoints, checkpoints_load_func, batch_size)
-        self.final_fc_layer = Network(model, live=True).module(final_fc_layer)
+        options: Any = {"loss_fn": loss_fn, "test_loss_fn": test_loss_fn, "batch_size": batch_size}
+        super().__init__(model, train_dataset, kernel, **options)
+        self.checkpoints, self.checkpoints_load_func = checkpoints, checkpoints_load_func
+        self.final_fc_layer, self.vectorize = final_fc_layer, vectorize
+
+    @property
+    def final_fc_layer(self) -> nn.Module:
+        """The layer whose weight counts. It may be set by name."""
+        return Network(self.model, live=True).module(self._plain.layer)
+
+    @final_fc_layer.setter
+    def final_fc_layer(self, layer: Layer) -> None:
+        try:
+            name = Network(self.model, live=True).name(layer)
+        except InputError as error:
+            given = f'{type(layer).__name__}: "{layer}"'
+            raise InputError(f"Invalid final_fc_layer {given} provided! {error}") from None
+        self.kernel = _at_layer(self.kernel, name)
 
     def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
         return super()._pose(literal=True)
 
+    def _terms(self, problem: Problem) -> tuple[Term, ...]:
+        first, *rest = terms = super()._terms(problem)
+        for term in rest:  # sizes are the same at all weights, and each sample takes a pass
+            term.kernel.sample = first.kernel.sample
+        return terms
 
-def _outputs(outputs: Tensor, labels: Tensor) -> Tensor:
+
+def _outputs(outputs: Tensor, labels: Any) -> Tensor:
     return outputs
+
+
+def _at_layer(kernel: Any, name: str) -> Kernel:
+    if isinstance(kernel, Sum):
+        return Sum([_at_layer(each, name) for each in kernel.kernels], kernel.factor, kernel.values)
+    other = copy.copy(kernel)
+    other.layer = name
+    return other
 
 
 def _gradients(term: Term, descent: Features) -> Tensor:

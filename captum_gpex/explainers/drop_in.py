@@ -1,0 +1,245 @@
+"""What Captum's gradient classes share here: its attributes, its errors and its progress bars."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from ..engine import Engine, Importance, Queries, Site, Term, TopK, summed
+from ..engine.term import Direction
+from ..errors import InputError
+from ..gradients import Features
+from ..kernels.base import Sum
+from ..problem import Layer, LossFunction, Network, Problem, integer
+from .base import Explainer
+from .progress import Bar, batch_count, watched
+
+
+class AssertedError(InputError, AssertionError):
+    """Bad input, where Captum's classes fail an assertion."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient(Importance):
+    """Minus the loss gradient at the term's own weights, for queries too."""
+
+    def alpha(self, at: Site) -> Tensor:
+        return at.descent()
+
+    def slope(self, at: Site) -> Tensor:
+        return at.slope()
+
+    def own(self, at: Site) -> tuple[Tensor, Tensor]:
+        return (both := at.descent()), both
+
+
+class DropIn(Explainer):
+    """An explainer that, like Captum's, follows its attributes, its model and its data."""
+
+    sample_wise_grads_per_batch = False
+    _dense_title = "influence for training batches"
+    _watch: Callable[[Engine], Engine] | None = None  # set while a call shows a bar
+    _fitted_to: tuple = ()
+
+    @property
+    def test_loss_fn(self) -> LossFunction | None:
+        """The loss of a query; by default `loss_fn`."""
+        return self.loss_fn if self._test_loss_fn is None else self._test_loss_fn
+
+    @test_loss_fn.setter
+    def test_loss_fn(self, loss_fn: LossFunction | None) -> None:
+        self._test_loss_fn = loss_fn
+
+    @property
+    def train_dataloader(self) -> DataLoader:
+        """The training set, as a loader."""
+        return self._loader(self.train_dataset)
+
+    @train_dataloader.setter
+    def train_dataloader(self, loader: DataLoader) -> None:
+        self.train_dataset = loader
+
+    @property
+    def train_dataloader_len(self) -> int | None:
+        """Its number of batches, if it has one."""
+        return batch_count(self.train_dataloader)
+
+    @property
+    def reduction_type(self) -> str:
+        """The reduction that Captum takes `loss_fn` to have. No score depends on it."""
+        return self._reduction(self.loss_fn)
+
+    @property
+    def test_reduction_type(self) -> str:
+        """The same for `test_loss_fn`."""
+        return self._reduction(self.test_loss_fn)
+
+    def influence(
+        self,
+        inputs: Any,
+        k: int | None = None,
+        proponents: bool = True,
+        show_progress: bool | None = False,
+        aggregate: bool = False,
+        **options: Any,
+    ) -> Tensor | TopK:
+        """As `Explainer.influence`, with Captum's progress bars."""
+        title = f"compute {self._dense_title}"
+        if k is not None:
+            kind = "proponents" if proponents else "opponents"
+            title = f"perform computation for getting {kind}. Processing training batches"
+        with self._progress(show_progress, title):
+            return super().influence(required(inputs), k, proponents, False, aggregate, **options)
+
+    def _influence(self, inputs: Any, show_progress: bool = False) -> Any:
+        return self.influence(inputs, None, True, show_progress)
+
+    def _get_k_most_influential(
+        self, inputs: Any, k: int = 5, proponents: bool = True, show_progress: bool = False
+    ) -> Any:
+        return self.influence(inputs, k, proponents, show_progress)
+
+    def _self_influence(
+        self, inputs: Any, shown: bool | None, title: str, terms: slice = slice(None)
+    ) -> Tensor:
+        with self._progress(shown, f"compute {title}. Processing batch", inputs, terms):
+            return super().self_influence(inputs, False)
+
+    def _embeddings(
+        self,
+        inputs: Any,
+        direction: Direction,
+        rows: Callable[[Term, Features], Tensor],
+        aggregate: bool = False,
+    ) -> Tensor:
+        """`rows` of the inputs' features under each term, end to end. None is the training set."""
+        with self._session() as problem:
+            engine = self._fitted(problem)
+            if inputs is None:
+                blocks: Any = (block for _, block in engine.store)
+            else:
+                queries = Queries(problem, inputs, labelled=True)
+                width = sum(math.prod(s) for t in engine.terms for s in t.kernel.shapes.values())
+                size = (1 if aggregate else queries.count) * width * engine.dtype.itemsize
+                problem.budget.require(size, "The gradients", "Pass fewer inputs")
+                blocks = map(engine.embedding(direction), engine.batches(queries))
+            parts = [
+                torch.cat([each.to(engine.dtype) for each in map(rows, engine.terms, block)], 1)
+                for block in ([summed(blocks)] if aggregate else blocks)
+            ]
+            if inputs is None:
+                return engine.train.indexed(engine.train.gather(torch.cat(parts)).T).T
+            return torch.cat(parts)
+
+    @contextmanager
+    def _progress(
+        self, shown: bool | None, title: str, inputs: Any = None, terms: slice = slice(None)
+    ) -> Iterator[None]:
+        """A bar over `inputs` or the training set, for a call that uses these `terms`."""
+        if not shown:
+            yield
+            return
+        counted = self.train_dataloader if inputs is None else inputs
+        with self._lock, Bar(f"Using {self.get_name()} to {title}", counted) as bar:
+            self._watch = lambda engine: watched(engine, bar, terms)
+            try:
+                yield
+            finally:
+                del self._watch
+
+    def _sources(self) -> tuple:
+        """The attributes that a fit depends on."""
+        return self.model, self.train_dataset, self.loss_fn, self._test_loss_fn
+
+    @contextmanager
+    def _session(
+        self, show_progress: bool | None = False, thorough: bool = False, renew: bool = False
+    ) -> Iterator[Problem]:
+        with self._lock:
+            now = self._sources()
+            if len(now) != len(self._fitted_to) or not all(map(_same, now, self._fitted_to)):
+                self._engine = None
+            with super()._session(show_progress, thorough, renew=True) as problem:
+                yield problem
+
+    def _fitted(self, problem: Problem, *_: Any) -> Engine:
+        """With no trial of the queries, which come before any pass over the training set."""
+        if self._engine is None:
+            self._fitted_to = self._sources()
+        engine = super()._fitted(problem)
+        return engine if self._watch is None else self._watch(engine)
+
+    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
+        plain = copy.copy(self)
+        plain.batch_size = pass_size(self.train_dataset, self.batch_size)
+        return Explainer._pose(plain, test_loss_fn=self._test_loss_fn, **fields)
+
+    def _loss_samples(self, problem: Problem) -> dict[str, Tensor]:
+        samples = super()._loss_samples(problem)
+        if self._test_loss_fn is None:
+            samples.pop("test_loss_fn", None)
+        return samples
+
+    @property
+    def _plain(self) -> Any:
+        """The kernel, without the weights that it is taken at."""
+        kernel = self.kernel
+        while isinstance(kernel, Sum):
+            kernel = kernel.kernels[0]
+        return kernel
+
+    @classmethod
+    def _blank(cls, *arguments: Any, **options: Any) -> Self:
+        explainer = super()._blank(*arguments, **options)
+        explainer._fitted_to = explainer._sources()
+        return explainer
+
+    def _loader(self, data: Dataset | DataLoader) -> DataLoader:
+        return data if isinstance(data, DataLoader) else DataLoader(data, self.batch_size or 1)
+
+    def _reduction(self, loss_fn: LossFunction | None) -> str:
+        summing = loss_fn is None or self.sample_wise_grads_per_batch
+        return getattr(loss_fn, "reduction", "sum" if summing else "none")
+
+
+def required(inputs: Any) -> Any:
+    """The inputs of a call, which must be there."""
+    if inputs is None:
+        raise AssertedError(
+            "`inputs` argument is required. Pass a labelled batch, or call `self_influence` to "
+            "score the training set on itself."
+        )
+    return inputs
+
+
+def pass_size(data: Dataset | DataLoader, batch_size: int | None) -> int | None:
+    """The most examples in a pass. That changes no score, so Captum's default need not be slow."""
+    if batch_size in (1, None):
+        batch_size = data.batch_size if isinstance(data, DataLoader) else None
+    return None if batch_size in (1, None) else integer("batch_size", batch_size)
+
+
+def modules_of(model: nn.Module, layers: list[str] | None) -> list[nn.Module] | None:
+    """Captum's `layer_modules`."""
+    if layers is None:
+        return None
+    if not layers:
+        raise AssertedError("`layers` cannot be empty! Name some submodules, or pass None for all.")
+    network = Network(model, live=True)
+    names = [layers] if isinstance(layers, str | nn.Module) else layers
+    return [network.module(name) for name in names if name not in network.named]
+
+
+def gradient_rows(term: Term, descent: Features) -> Tensor:
+    """The loss gradients, where the features are a single factor of their negatives."""
+    return descent.flatten(descent.shapes) * -math.sqrt(term.scale)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) is str and a == b)

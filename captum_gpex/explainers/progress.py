@@ -1,0 +1,75 @@
+"""Captum's progress bars, which count a loader's batches, whatever passes the engine makes."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Self
+
+from captum._utils.progress import progress
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ..engine import Engine
+from ..gradients import Chunk
+from ..problem import Batch
+
+
+class Bar:
+    """Is told of examples, and shows the batches of `inputs`: a loader, or a single batch."""
+
+    def __init__(self, title: str, inputs: Any) -> None:
+        loader = isinstance(inputs, DataLoader)
+        self.size = (inputs.batch_size or math.inf) if loader else math.inf
+        self.shown: Any = progress(desc=title, total=batch_count(inputs) if loader else 1)
+        self.examples = 0
+
+    def add(self, examples: int) -> None:
+        """Counts these as done."""
+        self.examples += examples
+        self.shown.update(math.ceil(self.examples / self.size) - self.shown.n)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        if error is None and self.shown.total:
+            self.shown.n = self.shown.total
+        self.shown.close()
+
+
+def batch_count(loader: DataLoader) -> int | None:
+    """None for a stream of unknown length."""
+    with suppress(TypeError):
+        return len(loader)
+    return None
+
+
+def watched(engine: Engine, bar: Bar, terms: slice) -> Engine:
+    """The engine, telling the bar of what it scores. Self-influence takes these `terms` only."""
+    part, other = copy.copy(engine), copy.copy(engine)
+    part.terms = engine.terms[terms]
+
+    def own(batch: Batch) -> Tensor:
+        values = part.own(batch)
+        bar.add(len(batch))
+        return values
+
+    vars(other).update(own=own, source=_Counted(engine.source, bar))
+    return other
+
+
+class _Counted:
+    """A `FeatureSource` whose every pass runs the bar anew."""
+
+    def __init__(self, source: Any, bar: Bar) -> None:
+        self.source, self.bar = source, bar
+
+    def __iter__(self) -> Iterator[Chunk]:
+        self.bar.examples = 0
+        for chunk in self.source:
+            yield chunk
+            self.bar.add(len(chunk[0]))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.source, name)
