@@ -161,7 +161,8 @@ def test_tracincp_fast_rand_proj(data, size, seed, k, proponents):
             assert_close(ours.nearest_neighbors.data, pair[1].nearest_neighbors.data)
             agree((ours, pair[1]), "influence", p.test, k, not proponents)
             torch.testing.assert_close(ours.projection_quantities, pair[1].projection_quantities)
-            pytest.raises(NotImplementedError, ours.self_influence)
+            with pytest.raises(NotImplementedError):
+                ours.self_influence()
 
 
 @pytest.mark.parametrize("name", ["NaiveInfluenceFunction", "ArnoldiInfluenceFunction"])

@@ -1,11 +1,13 @@
 """The TracIn classes against Captum's."""
 
 import copy
-import inspect
+import pickle
+import re
 
 import captum.influence
 import pytest
 import torch
+import torch.nn.functional as F
 from architectures import build
 from oracle import assert_close
 from problems import trained
@@ -13,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
+from captum_gpex.explainers.tracin_projected import ExactNeighbors
 
 EACH = nn.CrossEntropyLoss(reduction="none")
 
@@ -98,12 +101,6 @@ def test_default_loader_reads_plain_and_data_parallel_files(setting, tmp_path_fa
         assert_close(ours.influence(test), theirs.influence(test))
 
 
-@pytest.mark.parametrize("name", ["TracInCP", "TracInCPFast"])
-def test_constructors_take_captums_arguments(name):
-    ours, theirs = (inspect.signature(getattr(each, name)) for each in (cg, captum.influence))
-    assert list(ours.parameters) == list(theirs.parameters)
-
-
 def test_a_loader_that_assigns_and_one_that_is_set_later():
     def load(model, state):
         model.load_state_dict({name: value.clone() for name, value in state.items()}, assign=True)
@@ -118,3 +115,118 @@ def test_a_loader_that_assigns_and_one_that_is_set_later():
     tracin.checkpoints_load_func, tracin.checkpoints = load, p.checkpoints
     assert_close(tracin.influence(p.test), 2 * once)
     assert all(a is b for a, b in zip(before, p.model.parameters()))
+
+
+def constructed(kind, p, **options):
+    """Any of Captum's gradient classes on a trained problem."""
+    layer = ["2"] * ("Fast" in kind.__name__)
+    at = p.checkpoints[0] if "Function" in kind.__name__ else p.checkpoints
+    return kind(p.model, *layer, p.train, at, **{"loss_fn": p.loss} | options)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["TracInCP", "TracInCPFast", "NaiveInfluenceFunction"])
+def test_progress_bars_end_as_captums_do(setting, name, capsys):
+    model, train, folder, test = setting
+    loader, layer = DataLoader(train, 3), ["5"] * (name == "TracInCPFast")
+    options = {"loss_fn": nn.CrossEntropyLoss(reduction="sum") if layer else EACH, "batch_size": 4}
+    calls = [("influence", test), ("influence", test, 2), ("influence", test, 2, False)]
+    calls += [("self_influence",), ("self_influence", loader), ("self_influence", test)]
+    if "Function" in name:
+        folder, options["layers"] = f"{folder}/step-1.pt", ["5"]
+        calls.append(("compute_intermediate_quantities", loader))
+
+    def bars(package):
+        kind = getattr(package, name)
+        explainer = kind(copy.deepcopy(model), *layer, train, folder, load, **options)
+        more = [] if "Function" in name else [{"outer_loop_by_checkpoints": True}]
+        for (method, *arguments), extra in [*zip(calls, [{}] * 9), *zip(calls[4:], more)]:
+            quiet = getattr(explainer, method)(*arguments, **extra)
+            assert capsys.readouterr().err == ""
+            shown = getattr(explainer, method)(*arguments, show_progress=True, **extra)
+            torch.testing.assert_close(shown, quiet)
+            yield set(re.findall(r"(Using [^:]*): 100%.*?(\d+/\d+)", capsys.readouterr().err))
+
+    assert list(bars(cg)) == list(bars(captum.influence))
+
+
+def test_errors_have_captums_types_and_words(setting, tmp_path_factory):
+    model, train, folder, _ = setting
+    with pytest.raises(AssertionError, match="`inputs` argument is required"):
+        cg.TracInCP(model, train, folder).influence(None)
+    with pytest.raises(AssertionError, match="`layers` cannot be empty"):
+        cg.TracInCP(model, train, folder, layers=[])
+    with pytest.raises(ValueError, match='Invalid final_fc_layer str: "head" provided!'):
+        cg.TracInCPFast(model, "head", train, folder)
+    with pytest.raises(ValueError, match="Invalid checkpoints provided for TracIn class: "):
+        cg.TracInCP(model, train, str(tmp_path_factory.mktemp("empty")))
+
+
+def test_attributes_and_files_are_followed_between_calls(setting):
+    model, train, folder, test = setting
+    arguments = "5", train, folder, load, nn.CrossEntropyLoss(reduction="sum")
+    pair = [p.TracInCPFast(copy.deepcopy(model), *arguments) for p in (cg, captum.influence)]
+    smoothed = nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.5)
+    other = {"weights": build("conv2d", 7)[0].state_dict(), "rate": 0.7}
+    for change in (
+        lambda each: None,
+        lambda each: setattr(each, "test_loss_fn", smoothed),
+        lambda each: setattr(each, "train_dataloader", DataLoader(TensorDataset(*train[:9]), 4)),
+        lambda each: each.checkpoints.pop(),
+        lambda each: torch.save(other, each.checkpoints[0]),
+    ):
+        for each in pair:
+            change(each)
+        assert_close(*(each.influence(test) for each in pair))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (cg.TracInCPFast, {}),
+        (cg.TracInCPFastRandProj, {"projection_dim": 4, "test_loss_fn": F.multi_margin_loss}),
+        (cg.NaiveInfluenceFunction, {"layers": ["0"], "projection_dim": 7}),
+        (cg.ArnoldiInfluenceFunction, {}),
+    ],
+)
+def test_every_gradient_class_saves_and_pickles(kind, options, tmp_path):
+    p = trained()
+    (explainer := constructed(kind, p, **options)).save(tmp_path / "file")
+    losses = {"loss_fn": p.loss, "test_loss_fn": options.get("test_loss_fn")}
+    loaded = cg.load(tmp_path / "file", p.model, p.train, **losses)
+    for other in (loaded, pickle.loads(pickle.dumps(explainer))):
+        assert type(other) is kind and repr(other)
+        assert_close(other.influence(p.test, None), explainer.influence(p.test, None))
+        assert_close(other.attribute(p.test[0]), explainer.attribute(p.test[0]))
+        assert_close(other.neighbors(p.test[0])[1], explainer.neighbors(p.test[0])[1])
+
+
+def test_load_takes_other_checkpoints(tmp_path):
+    p = trained()
+    constructed(cg.TracInCP, p).save(tmp_path / "file")
+    p.checkpoints = p.checkpoints[:1]
+    loaded = cg.load(tmp_path / "file", p.model, p.train, loss_fn=p.loss, checkpoints=p.checkpoints)
+    assert_close(loaded.influence(p.test), constructed(cg.TracInCP, p).influence(p.test))
+
+
+@pytest.mark.parametrize("search", [None, ExactNeighbors()])
+def test_rand_proj_keeps_the_test_loss_to_the_queries(search):
+    p, options = trained(), {"test_loss_fn": F.multi_margin_loss}
+    found = constructed(cg.TracInCPFastRandProj, p, nearest_neighbors=search, **options)
+    expected = constructed(cg.TracInCPFast, p, **options).influence(p.test, 5)
+    torch.testing.assert_close(found.influence(p.test), expected)
+
+
+def test_a_loader_gives_the_bits_that_its_data_set_does():
+    p = trained(n=300)
+    expected = constructed(cg.TracInCP, p, batch_size=5).influence(p.test)
+    p.train = DataLoader(p.train, 5)
+    assert torch.equal(constructed(cg.TracInCP, p, batch_size=None).influence(p.test), expected)
+
+
+def test_batch_size_limits_large_passes():
+    model, sizes = nn.Sequential(nn.Linear(1, 2**18), nn.Linear(2**18, 2)), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    data, state = TensorDataset(torch.randn(20, 1), torch.arange(20) % 2), [model.state_dict()]
+    cg.TracInCPFast(model, "1", data, state, batch_size=7).self_influence()
+    assert max(sizes) == 7

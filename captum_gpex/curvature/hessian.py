@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..errors import NumericalError
+from ..errors import InputError, NumericalError
 from ..problem import Batch, Problem
 from ..tensors import at_least_single, require_finite, seeded, wide
 
@@ -32,6 +32,7 @@ class Hessian:
         self.sizes = [parameter.numel() for parameter in self.parameters]
         self.like = at_least_single(self.parameters[0].detach().new_empty(0))
         self._kept: list[list[Tensor]] = []
+        self._checked = False
         self._rest, self._room = problem.train.shard, problem.budget.total - problem.budget.batch
 
     def times(self, vector: Tensor) -> Tensor:
@@ -88,6 +89,8 @@ class Hessian:
             require_finite(losses.detach(), batch.indices, f"the loss of {batch.role} {{}}")
             options: Any = {"create_graph": True, "materialize_grads": True}
             found = torch.autograd.grad(losses.sum(), self.parameters, **options)
+        if not self._checked:
+            self._checked = _twice_differentiable(found)
         return [g.to_dense() for g in found], sum(held.values()) + sum(g.nbytes for g in found)
 
 
@@ -143,6 +146,20 @@ def krylov(
         vector -= known @ vector @ known  # a second time, which keeps the basis orthogonal
     matrix = matrix[:count, :count]
     return basis[:count], matrix + matrix.tril(-1).T
+
+
+def _twice_differentiable(gradients: Sequence[Tensor]) -> bool:
+    """Raises for a `once_differentiable` function, whose terms autograd would drop in silence."""
+    fresh, seen = {g.grad_fn for g in gradients}, set[Any]([None])
+    while fresh := fresh - seen:
+        seen |= fresh
+        fresh = {child for node in fresh for child, _ in node.next_functions}  # type: ignore[union-attr]
+    if any(type(node).__name__ == "Error" for node in seen):
+        raise InputError(
+            "The model has an operation with no second derivative, so it has no Hessian. Choose "
+            '`layers` that come after it, or use `TargetDerivative(kernel="influence")`.'
+        )
+    return True
 
 
 def _backward(pairs: list[tuple[Tensor, Tensor]], by: Sequence[Tensor], **options: Any) -> Any:

@@ -77,41 +77,48 @@ class ActivationFiles:
         self.count, self.extra = count, extra
         model = tap.network.given
         self.key = digest([repr(model), [*state_of(model).values()], tap.layers, extra])
-        self.chunks: list[tuple[Path, list[Tensor] | None]] = []
+        self.chunks: list[tuple[Tensor, Path, list[Tensor] | None]] = []  # with their positions
 
     def __iter__(self) -> Iterator[list[Tensor]]:
-        return (kept or archive.read(path)["values"] for path, kept in self.chunks)
+        for positions, path, kept in self.chunks:
+            yield kept or _stored(path) or self._written(self.train.read(positions), path)
 
     def stands_for(self, other: ActivationFiles) -> bool:
         """Whether these are the activations that `other` would be filled with."""
         same = (self.key, self.count, self.folder) == (other.key, other.count, other.folder)
-        there = all(kept or path.exists() for path, kept in self.chunks)
-        return same and there and self.dataset is other.dataset and self.train.is_unchanged(False)
+        return same and self.dataset is other.dataset and self.train.is_unchanged(False)
 
-    def filled(self, size: int | None, example_bytes: int, budget: Budget, reuse: bool) -> Self:
+    def filled(self, size: int, example_bytes: int, budget: Budget, reuse: bool) -> Self:
         """Reads the data, computes what has no file yet, and removes the files of other states."""
         sliced = type(self.dataset) is TensorDataset and self.count == 1
         collate = default_collate if sliced else partial(_inputs, self.count)
         room = min(
             budget.batch, _CPU_BATCH_BYTES if self.tap.network.device.type == "cpu" else 2**62
         )
-        self.train = TrainSet(DataLoader(self.dataset, collate_fn=collate), size)
-        self.train = self.train.sized(room // example_bytes)
+        self.train = TrainSet(DataLoader(self.dataset, collate_fn=collate))
+        self.train = self.train.sized(min(size, room // example_bytes))
         self.train.watch()
         for batch in self.train.batches():
-            batch = replace(batch, inputs=batch.inputs[: self.count] + self.extra)
-            path = self.folder / f"{digest([self.key, batch.inputs, batch.kwargs])}.safetensors"
-            values = None
-            if reuse and path.exists():
-                with suppress(StorageError):  # a damaged file is written again
-                    values = archive.read(path)["values"]
-            if values is None:
-                archive.write(path, {"values": (values := self.tap(batch))})
+            name = digest([self.key, batch.inputs[: self.count], batch.kwargs])
+            path = self.folder / f"{name}.safetensors"
+            values = (reuse and _stored(path)) or self._written(batch, path)
             kept = budget.reserve(sum(tensor.nbytes for tensor in values))
-            self.chunks.append((path, values if kept else None))
-        for path in {*self.folder.glob("*.safetensors")} - {path for path, _ in self.chunks}:
+            self.chunks.append((batch.indices, path, values if kept else None))
+        for path in {*self.folder.glob("*.safetensors")} - {path for _, path, _ in self.chunks}:
             path.unlink(missing_ok=True)
         return self
+
+    def _written(self, batch: Batch, path: Path) -> list[Tensor]:
+        values = self.tap(replace(batch, inputs=batch.inputs[: self.count] + self.extra))
+        archive.write(path, {"values": values}, durable=False)
+        return values
+
+
+def _stored(path: Path) -> list[Tensor] | None:
+    """None for a file that is gone or damaged, which is then written again."""
+    with suppress(FileNotFoundError, StorageError):
+        return archive.read(path)["values"]
+    return None
 
 
 def _inputs(count: int, examples: list[Any]) -> Any:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -16,9 +16,11 @@ from ..engine.term import Direction
 from ..errors import InputError
 from ..gradients import Features
 from ..kernels.base import Sum
-from ..problem import Layer, LossFunction, Network, Problem, integer
+from ..problem import Layer, LossFunction, Network, Problem, TrainSet, integer
 from .base import Explainer
 from .progress import Bar, batch_count, watched
+
+_SMALL_PASS_BYTES = 2**24
 
 
 class AssertedError(InputError, AssertionError):
@@ -44,7 +46,7 @@ class DropIn(Explainer):
 
     sample_wise_grads_per_batch = False
     _dense_title = "influence for training batches"
-    _watch: Callable[[Engine], Engine] | None = None  # set while a call shows a bar
+    _bars: tuple[tuple[Bar, slice, bool], ...] = ()  # those that the present call shows
     _fitted_to: tuple = ()
 
     @property
@@ -147,11 +149,11 @@ class DropIn(Explainer):
             return
         counted = self.train_dataloader if inputs is None else inputs
         with self._lock, Bar(f"Using {self.get_name()} to {title}", counted) as bar:
-            self._watch = lambda engine: watched(engine, bar, terms)
+            self._bars += ((bar, terms, inputs is not None),)
             try:
                 yield
             finally:
-                del self._watch
+                self._bars = self._bars[:-1]
 
     def _sources(self) -> tuple:
         """The attributes that a fit depends on."""
@@ -165,7 +167,7 @@ class DropIn(Explainer):
             now = self._sources()
             if len(now) != len(self._fitted_to) or not all(map(_same, now, self._fitted_to)):
                 self._engine = None
-            with super()._session(show_progress, thorough, renew=True) as problem:
+            with super()._session(bool(show_progress), thorough, renew=True) as problem:
                 yield problem
 
     def _fitted(self, problem: Problem, *_: Any) -> Engine:
@@ -173,12 +175,19 @@ class DropIn(Explainer):
         if self._engine is None:
             self._fitted_to = self._sources()
         engine = super()._fitted(problem)
-        return engine if self._watch is None else self._watch(engine)
+        for shown in self._bars:
+            engine = watched(engine, *shown)
+        return engine
 
     def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
         plain = copy.copy(self)
-        plain.batch_size = pass_size(self.train_dataset, self.batch_size)
-        return Explainer._pose(plain, test_loss_fn=self._test_loss_fn, **fields)
+        plain.batch_size = None  # the usual size, which `batch_size` then limits
+        problem = Explainer._pose(plain, test_loss_fn=self._test_loss_fn, **fields)
+        return self._over(problem, problem.train, self.train_dataset)
+
+    def _over(self, problem: Problem, train: TrainSet, data: Dataset | DataLoader) -> Problem:
+        size = pass_size(data, self.batch_size, 3 * problem.probe.activation_bytes)
+        return replace(problem, train=train.sized(min(size, problem.train.batch_size)))
 
     def _loss_samples(self, problem: Problem) -> dict[str, Tensor]:
         samples = super()._loss_samples(problem)
@@ -218,11 +227,17 @@ def required(inputs: Any) -> Any:
     return inputs
 
 
-def pass_size(data: Dataset | DataLoader, batch_size: int | None) -> int | None:
-    """The most examples in a pass. That changes no score, so Captum's default need not be slow."""
+def pass_size(data: Dataset | DataLoader, batch_size: int | None, example_bytes: int) -> int:
+    """The most examples in a pass, from Captum's `batch_size` or a loader's.
+
+    That size is there to save memory and changes no score. So Captum's default of one sets no
+    limit, and no pass is kept so small that the calls would cost more than the work.
+    """
     if batch_size in (1, None):
         batch_size = data.batch_size if isinstance(data, DataLoader) else None
-    return None if batch_size in (1, None) else integer("batch_size", batch_size)
+    if batch_size in (1, None):
+        return 2**62
+    return max(integer("batch_size", batch_size), _SMALL_PASS_BYTES // max(1, example_bytes))
 
 
 def modules_of(model: nn.Module, layers: list[str] | None) -> list[nn.Module] | None:

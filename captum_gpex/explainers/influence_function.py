@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
 from ..curvature.hessian import Hessian, krylov, leading
-from ..engine import Engine, alpha, fitted, slope
+from ..engine import Engine, TopK, alpha, fitted, slope
 from ..gradients import Dense, Features, Shapes, Trace
 from ..kernels import NTK, Kernel
 from ..kernels.base import Sum
@@ -32,7 +31,9 @@ from ..problem import (
     read_checkpoint,
 )
 from ..tensors import wide
-from .drop_in import DropIn, Gradient, gradient_rows, modules_of, pass_size, required
+from .drop_in import DropIn, Gradient, gradient_rows, modules_of, required
+
+_OVER_INPUTS = "compute inputs_dataset. Processing batch"
 
 
 class Subspace(NTK):
@@ -79,11 +80,14 @@ class Subspace(NTK):
         return super().settings() | {"basis": self.basis}
 
 
-class _InfluenceFunction(DropIn, IntermediateQuantitiesInfluenceFunction):  # type: ignore[misc]
+class _InfluenceFunction(DropIn, IntermediateQuantitiesInfluenceFunction):
     """`∇L(x)ᵀ R Rᵀ ∇L(x_i)`, where `R Rᵀ` inverts the Hessian on its leading eigenspace."""
 
     _settings: tuple[str, ...] = ("projection_dim", "hessian_reg", "hessian_inverse_tol")
     _dense_title = "train_dataset. Processing batch"
+    projection_dim: int | None
+    hessian_reg: float
+    hessian_inverse_tol: float
 
     def _begin(self, model: nn.Module, data: Dataset | DataLoader, given: dict[str, Any]) -> None:
         """The constructor, from its arguments by name. As in Captum, it settles `R` for good."""
@@ -96,7 +100,8 @@ class _InfluenceFunction(DropIn, IntermediateQuantitiesInfluenceFunction):  # ty
         tangent = NTK(layers, frozen=layers is not None)
         DropIn.__init__(self, model, data, tangent, **common)
         kept = *self._settings, "checkpoint", "checkpoints_load_func", "sample_wise_grads_per_batch"
-        vars(self).update({name: given[name] for name in kept})
+        for name in kept:
+            setattr(self, name, given[name])
         if self.projection_dim is not None:
             integer("projection_dim", self.projection_dim)
         self.layer_modules, self.model_device = modules_of(model, layers), device_of(model)
@@ -109,8 +114,7 @@ class _InfluenceFunction(DropIn, IntermediateQuantitiesInfluenceFunction):  # ty
             weights = {name: value.clone() for name, value in weights.items()}
             at = problem.at(weights)
             if other is not None:
-                train = TrainSet(other, pass_size(other, self.batch_size))
-                at = replace(at, train=train.sized(1 if problem.train.batch_size == 1 else 2**62))
+                at = self._over(at, TrainSet(other), other)
             # The graph of a gradient is about twice that of the outputs.
             at = at.limited(6 * problem.probe.activation_bytes)
             names = at.network.parameter_names(tangent.layers, tangent.frozen)
@@ -121,6 +125,19 @@ class _InfluenceFunction(DropIn, IntermediateQuantitiesInfluenceFunction):  # ty
             self.kernel = Sum([kernel], 1.0, weights)
             self._fitted(problem)
             at.train.workers.release()
+
+    def influence(
+        self,
+        inputs: Any,
+        k: int | None = None,
+        proponents: bool = True,
+        show_progress: bool | None = False,
+        aggregate: bool = False,
+        **options: Any,
+    ) -> Tensor | TopK:
+        """As `Explainer.influence`, with Captum's progress bars."""
+        with self._progress(show_progress and k is None, _OVER_INPUTS, required(inputs)):
+            return super().influence(inputs, k, proponents, show_progress, aggregate, **options)
 
     def self_influence(
         self, inputs_dataset: Any = None, show_progress: bool | None = False
@@ -137,8 +154,8 @@ class _InfluenceFunction(DropIn, IntermediateQuantitiesInfluenceFunction):  # ty
         test: bool = False,
     ) -> Tensor:
         """`Rᵀ∇L(x)` for each example or their sum; with `test`, under `test_loss_fn`."""
-        title, direction = "compute inputs_dataset. Processing batch", slope if test else alpha
-        with self._progress(show_progress, title, required(inputs_dataset)):
+        direction = slope if test else alpha
+        with self._progress(show_progress, _OVER_INPUTS, required(inputs_dataset)):
             found = self._embeddings(inputs_dataset, direction, gradient_rows, aggregate)
         return found.cpu() if return_on_cpu else found
 
@@ -212,6 +229,8 @@ class ArnoldiInfluenceFunction(_InfluenceFunction):
     """
 
     _settings = (*_InfluenceFunction._settings, "arnoldi_dim", "arnoldi_tol")
+    arnoldi_dim: int
+    arnoldi_tol: float
 
     def __init__(
         self,

@@ -45,17 +45,23 @@ def batch_count(loader: DataLoader) -> int | None:
     return None
 
 
-def watched(engine: Engine, bar: Bar, terms: slice) -> Engine:
-    """The engine, telling the bar of what it scores. Self-influence takes these `terms` only."""
-    part, other = copy.copy(engine), copy.copy(engine)
-    part.terms = engine.terms[terms]
+def watched(engine: Engine, bar: Bar, terms: slice, queries: bool) -> Engine:
+    """The engine with these `terms`, telling the bar of its `queries` or its training examples."""
+    other = copy.copy(engine)
+    other.terms = engine.terms[terms]
 
-    def own(batch: Batch) -> Tensor:
-        values = part.own(batch)
+    def batches(*arguments: Any) -> Iterator[Batch]:
+        for batch in engine.batches(*arguments):
+            yield batch
+            bar.add(len(batch))
+
+    def own(batch: Batch, *arguments: Any) -> Tensor:
+        values = Engine.own(other, batch, *arguments)
         bar.add(len(batch))
         return values
 
-    vars(other).update(own=own, source=_Counted(engine.source, bar))
+    counted = {"own": own, "source": _Counted(engine.source, bar)}
+    vars(other).update({"batches": batches} if queries else counted)
     return other
 
 

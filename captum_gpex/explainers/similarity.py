@@ -97,7 +97,7 @@ class SimilarityInfluence(DataInfluence):
             files = ActivationFiles(tap, self.influence_src_dataset, *rest, folder)
             if not (load_src_from_disk and self._files and self._files.stands_for(files)):
                 budget = Budget(self.memory_budget, tap.network.device)
-                size = pass_size(self.influence_src_dataset, self.batch_size)
+                size = pass_size(self.influence_src_dataset, self.batch_size, example_bytes)
                 self._files = files.filled(size, example_bytes, budget, load_src_from_disk)
             best = [_Best(self, each, top_k) for each in queries]
             for chunk in self._files:

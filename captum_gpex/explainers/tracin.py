@@ -31,7 +31,7 @@ from ..tensors import wide
 from .drop_in import DropIn, Gradient, modules_of, required
 
 
-class _TracIn(DropIn, TracInCPBase):  # type: ignore[misc]
+class _TracIn(DropIn, TracInCPBase):
     """`Σ_c η_c ∇L(x) · ∇L(x_i)` over checkpoints `c`."""
 
     checkpoints_load_func: LoadFunction = staticmethod(load_checkpoint)
@@ -107,8 +107,8 @@ class TracInCP(_TracIn):
         layers: Names of the submodules whose parameters count.
         loss_fn: With any reduction. As in Captum, None means that the outputs are the loss. For
             batches that are mappings, it means the default loss.
-        batch_size: The most examples in one pass; by default a loader's own. 1 or None leave it
-            to the memory budget.
+        batch_size: The most examples in one pass; by default a loader's own. A pass of under
+            16 MiB may hold more, and 1 or None leave it to the memory budget.
         test_loss_fn: The loss for queries, if it differs.
         sample_wise_grads_per_batch: Accepted from Captum. The fastest right route is always taken.
     """

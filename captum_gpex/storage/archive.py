@@ -27,11 +27,11 @@ def class_name(instance: object) -> str:
     return kind.__name__ if kind.__module__.startswith(f"{_KEY}.") else f"custom {kind.__name__}"
 
 
-def write(path: str | os.PathLike, content: Mapping[str, Any]) -> None:
-    """Writes nested mappings and lists of JSON values and tensors."""
+def write(path: str | os.PathLike, content: Mapping[str, Any], durable: bool = True) -> None:
+    """Writes nested mappings and lists of JSON values and tensors. A cache needs no `durable`."""
     text, tensors = _encode(content)
     metadata = {_KEY: str(FORMAT), "content": text, "xxh3": _digest(text, tensors)}
-    with atomic(Path(path)) as temporary:
+    with atomic(Path(path), durable) as temporary:
         save_file(tensors, temporary, metadata)
 
 
@@ -60,7 +60,7 @@ def read(path: str | os.PathLike) -> dict[str, Any]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     """A path to write to. It replaces `path` in one step, and only if the block completes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -69,8 +69,9 @@ def atomic(path: Path) -> Iterator[Path]:
         mode = temporary.stat().st_mode  # the umask's; safetensors writes for the owner alone
         yield temporary
         temporary.chmod(mode)
-        with open(temporary, "r+b") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with open(temporary, "r+b") as file:
+                os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
