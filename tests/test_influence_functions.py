@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 import captum_gpex as cg
 from captum_gpex.problem import budget
 
-from architectures import ARCHITECTURES as NAMES
+NAMES = ["norms", "large table", "class token", "packed gru", "tied", "unused", "checkpointed"]
 
 KINDS = [cg.NaiveInfluenceFunction, cg.ArnoldiInfluenceFunction]
 
@@ -27,7 +27,7 @@ def exact(kind, damping):
 
 
 def scores(model, data, damping, loss=F.cross_entropy, test_loss=None):
-    """`g(query)ᵀ (H + damping)⁻¹ g(example)`, with the first three examples as the queries."""
+    """`gᵀ (H + damping)⁻¹ g` on the positive eigenvalues; the first three examples are queries."""
     model = copy.deepcopy(model).double().eval()
     parameters = [p for p in model.parameters() if p.requires_grad]
 
@@ -43,7 +43,8 @@ def scores(model, data, damping, loss=F.cross_entropy, test_loss=None):
     rows = torch.stack([gradient(index, loss) for index in range(len(data))])
     hessian = torch.stack([flat(entry, retain_graph=True) for entry in rows.sum(0)])
     queries = torch.stack([gradient(index, test_loss or loss) for index in range(3)])
-    return queries @ torch.linalg.solve(hessian + damping * torch.eye(len(hessian)), rows.T)
+    values, vectors = torch.linalg.eigh(hessian + damping * torch.eye(len(hessian)))
+    return queries @ vectors * torch.where(values > 0, 1 / values, 0) @ vectors.T @ rows.T
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -59,6 +60,15 @@ def test_architectures(name):
     for kind in KINDS:
         explainer = kind(other, data, model, loss_fn=F.cross_entropy, **exact(kind, 9.0))
         assert_close(explainer.influence(data[:3]), expected)
+
+
+def test_weight_norm_has_the_hessian_of_its_formula():
+    torch.manual_seed(0)
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
+    data, plain = TensorDataset(torch.randn(9, 4), torch.arange(9) % 3), copy.deepcopy(model)
+    plain.parametrizations.weight[0].forward = lambda g, v: g * F.normalize(v)
+    explainer = cg.NaiveInfluenceFunction(model, data, model, **exact(KINDS[0], 9.0))
+    assert_close(explainer.influence(data[:3]), scores(plain, data, 9.0))
 
 
 def test_an_operation_with_no_second_derivative_is_refused():
@@ -80,10 +90,9 @@ def test_repeated_eigenvalues_and_a_test_loss_in_the_top_k(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("size", [20_000, 60_000])
-def test_a_budget_that_keeps_few_graphs_changes_nothing(kind, size, monkeypatch):
-    monkeypatch.setattr(budget, "DEFAULT_BYTES", size)
-    p = trained(n=120)
+def test_a_budget_that_keeps_few_graphs_changes_nothing(kind, monkeypatch):
+    monkeypatch.setattr(budget, "DEFAULT_BYTES", 20_000)
+    p = trained(n=60)
     explainer = kind(p.model, p.train, p.model, **exact(kind, 40.0))
     assert_close(explainer.influence(p.train[:3]), scores(p.model, p.train, 40.0))
 

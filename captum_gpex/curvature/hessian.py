@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError, NumericalError
 from ..problem import Batch, Problem
@@ -84,7 +85,7 @@ class Hessian:
 
         with saved_tensors_hooks(count, lambda tensor: tensor):
             with _ATTENTION, sdpa_kernel(SDPBackend.MATH):  # the others have no second derivative
-                outputs = network.forward(batch)
+                outputs = network.forward(batch, mode=lambda _: _PlainWeightNorm())
             losses = self.problem.objective.values(outputs, batch.require_labels())
             require_finite(losses.detach(), batch.indices, f"the loss of {batch.role} {{}}")
             options: Any = {"create_graph": True, "materialize_grads": True}
@@ -92,6 +93,16 @@ class Hessian:
         if not self._checked:
             self._checked = _twice_differentiable(found)
         return [g.to_dense() for g in found], sum(held.values()) + sum(g.nbytes for g in found)
+
+
+class _PlainWeightNorm(TorchFunctionMode):
+    """Writes weight normalisation out. Torch's second derivative takes the norm as a constant."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._weight_norm:
+            direction, length, axis = args
+            return direction * (length / torch.norm_except_dim(direction, 2, axis))
+        return func(*args, **(kwargs or {}))
 
 
 def leading(matrix: Tensor, count: int | None, damping: float, least: float) -> Eigen:
