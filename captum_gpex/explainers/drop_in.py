@@ -157,7 +157,8 @@ class DropIn(Explainer):
 
     def _sources(self) -> tuple:
         """The attributes that a fit depends on."""
-        return self.model, self.train_dataset, self.loss_fn, self._test_loss_fn
+        losses = self.loss_fn, self._test_loss_fn
+        return self.model, self.train_dataset, *losses, self.memory_budget, self.distributed
 
     @contextmanager
     def _session(
