@@ -26,9 +26,9 @@ def exact(kind, damping):
     return {"projection_dim": None, "hessian_reg": damping, **whole}
 
 
-def scores(model, data, damping, loss=F.cross_entropy, test_loss=None):
+def scores(model, data, damping, loss=F.cross_entropy, test_loss=None, copied=True):
     """`gᵀ (H + damping)⁻¹ g` on the positive eigenvalues; the first three examples are queries."""
-    model = copy.deepcopy(model).double().eval()
+    model = (copy.deepcopy(model) if copied else model).double().eval()
     parameters = [p for p in model.parameters() if p.requires_grad]
 
     def flat(value, **options):
@@ -60,6 +60,18 @@ def test_architectures(name):
     for kind in KINDS:
         explainer = kind(other, data, model, loss_fn=F.cross_entropy, **exact(kind, 9.0))
         assert_close(explainer.influence(data[:3]), expected)
+
+
+def test_a_loss_that_reads_parameters():
+    def penalised(model):
+        return lambda f, y: F.cross_entropy(f * model[0].bias[:3], y) + model[2].bias.square().sum()
+
+    p = trained()
+    options = exact(KINDS[0], 9.0) | {"loss_fn": penalised(other := trained(seed=1).model)}
+    explainer = cg.NaiveInfluenceFunction(other, p.train, p.model, **options)
+    p.model.double()
+    expected = scores(p.model, p.train, 9.0, penalised(p.model), copied=False)
+    assert_close(explainer.influence(p.train[:3]), expected)
 
 
 def test_weight_norm_has_the_hessian_of_its_formula():

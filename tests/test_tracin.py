@@ -12,7 +12,7 @@ from architectures import build
 from oracle import assert_close
 from problems import trained
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import captum_gpex as cg
 from captum_gpex.explainers.tracin_projected import ExactNeighbors
@@ -230,3 +230,53 @@ def test_batch_size_limits_large_passes():
     data, state = TensorDataset(torch.randn(20, 1), torch.arange(20) % 2), [model.state_dict()]
     cg.TracInCPFast(model, "1", data, state, batch_size=7).self_influence()
     assert max(sizes) == 7
+
+
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def weighted(outputs, labels):
+    return labels["weight"] * F.mse_loss(outputs, labels["value"], reduction="none").sum(1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["TracInCP", "NaiveInfluenceFunction"])
+@pytest.mark.parametrize("form", ["stream", "stream loader", "batches", "stream of batches"])
+@pytest.mark.parametrize("labels", ["broadcast", "mapping"])
+def test_forms_of_data_and_labels(name, form, labels, tmp_path):
+    torch.manual_seed(0)
+    model, loss_fn = nn.Linear(3, 1), nn.MSELoss(reduction="none")
+    rows = [*zip(torch.randn(10, 3), torch.randn(10, 4))]
+    if labels == "mapping":
+        rows, loss_fn = [(x, {"value": y[:1], "weight": y[1].abs()}) for x, y in rows], weighted
+    batches = list(DataLoader(rows, 4))
+    train = {
+        "stream": Stream(rows),
+        "stream loader": DataLoader(Stream(rows), 3),
+        "batches": DataLoader(batches, None),
+        "stream of batches": DataLoader(Stream(batches), None),
+    }[form]
+    torch.save(model.state_dict(), path := str(tmp_path / "final.pt"))
+    arguments = model, train, [path] if name == "TracInCP" else path
+    ours, theirs = (getattr(p, name)(*arguments, loss_fn=loss_fn) for p in (cg, captum.influence))
+    for test in (batches[0], DataLoader(Stream(batches), None)):
+        assert_close(ours.influence(test, show_progress=True), theirs.influence(test))
+        assert_close(ours.self_influence(test), theirs.self_influence(test))
+    assert_close(ours.self_influence(), theirs.self_influence())
+
+
+def test_without_a_loss_tuples_give_outputs_and_mappings_the_default():
+    p = trained()
+    (x, y), (rows, labels) = p.test, p.train.tensors
+    plain = constructed(cg.TracInCP, p, loss_fn=None)
+    summed = constructed(cg.TracInCP, p, loss_fn=lambda outputs, _: outputs.sum())
+    assert_close(plain.influence((x, None)), summed.influence(p.test))
+    expected = constructed(cg.TracInCP, p).influence(p.test)
+    p.train = [{"input": row, "labels": label} for row, label in zip(rows, labels)]
+    found = constructed(cg.TracInCP, p, loss_fn=None).influence({"input": x, "labels": y})
+    assert_close(found, expected)

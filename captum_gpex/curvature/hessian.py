@@ -76,7 +76,7 @@ class Hessian:
 
     def _gradients(self, batch: Batch) -> tuple[list[Tensor], int]:
         """The batch's loss gradients with their graph, and the bytes that those hold."""
-        network, held = self.problem.network, {}
+        network, objective, held = self.problem.network, self.problem.objective, {}
 
         def count(tensor: Tensor) -> Tensor:
             if not tensor.is_sparse and not (tensor.is_leaf and tensor.requires_grad):
@@ -86,7 +86,10 @@ class Hessian:
         with saved_tensors_hooks(count, lambda tensor: tensor):
             with _ATTENTION, sdpa_kernel(SDPBackend.MATH):  # the others have no second derivative
                 outputs = network.forward(batch, mode=lambda _: _PlainWeightNorm())
-            losses = self.problem.objective.values(outputs, batch.require_labels())
+            losses = objective.values(outputs, objective.labels(batch))
+            if objective.loss.channel and objective.loss.function:
+                # Here the loss reaches the parameters that it reads without the channel's help.
+                losses = losses - outputs[:, objective.loss.channel]
             require_finite(losses.detach(), batch.indices, f"the loss of {batch.role} {{}}")
             options: Any = {"create_graph": True, "materialize_grads": True}
             found = torch.autograd.grad(losses.sum(), self.parameters, **options)

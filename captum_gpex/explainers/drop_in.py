@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,8 +15,8 @@ from ..engine import Engine, Importance, Queries, Site, Term, TopK, summed
 from ..engine.term import Direction
 from ..errors import InputError
 from ..gradients import Features
-from ..kernels.base import Sum
-from ..problem import Layer, LossFunction, Network, Problem, TrainSet, integer
+from ..kernels.base import Kernel, Sum
+from ..problem import Layer, LossFunction, Network, Problem, broadcasting, integer, unbatched
 from .base import Explainer
 from .progress import Bar, batch_count, watched
 
@@ -48,6 +48,10 @@ class DropIn(Explainer):
     _dense_title = "influence for training batches"
     _bars: tuple[tuple[Bar, slice, bool], ...] = ()  # those that the present call shows
     _fitted_to: tuple = ()
+
+    def __init__(self, model: nn.Module, data: Any, kernel: Kernel, **options: Any) -> None:
+        super().__init__(model, unbatched(data), kernel, **options)
+        self.train_dataset = data
 
     @property
     def test_loss_fn(self) -> LossFunction | None:
@@ -97,7 +101,9 @@ class DropIn(Explainer):
             kind = "proponents" if proponents else "opponents"
             title = f"perform computation for getting {kind}. Processing training batches"
         with self._progress(show_progress, title):
-            return super().influence(required(inputs), k, proponents, False, aggregate, **options)
+            return super().influence(
+                self._given(inputs), k, proponents, False, aggregate, **options
+            )
 
     def _influence(self, inputs: Any, show_progress: bool = False) -> Any:
         return self.influence(inputs, None, True, show_progress)
@@ -107,11 +113,14 @@ class DropIn(Explainer):
     ) -> Any:
         return self.influence(inputs, k, proponents, show_progress)
 
+    def _given(self, inputs: Any) -> Any:
+        return required(inputs)
+
     def _self_influence(
         self, inputs: Any, shown: bool | None, title: str, terms: slice = slice(None)
     ) -> Tensor:
         with self._progress(shown, f"compute {title}. Processing batch", inputs, terms):
-            return super().self_influence(inputs, False)
+            return super().self_influence(None if inputs is None else self._given(inputs), False)
 
     def _embeddings(
         self,
@@ -126,7 +135,7 @@ class DropIn(Explainer):
             if inputs is None:
                 blocks: Any = (block for _, block in engine.store)
             else:
-                queries = Queries(problem, inputs, labelled=True)
+                queries = Queries(problem, self._given(inputs), labelled=True)
                 width = sum(math.prod(s) for t in engine.terms for s in t.kernel.shapes.values())
                 size = (1 if aggregate else queries.count) * width * engine.dtype.itemsize
                 problem.budget.require(size, "The gradients", "Pass fewer inputs")
@@ -164,7 +173,8 @@ class DropIn(Explainer):
     def _session(
         self, show_progress: bool | None = False, thorough: bool = False, renew: bool = False
     ) -> Iterator[Problem]:
-        with self._lock:
+        with self._lock, ExitStack() as stack:
+            stack.callback(broadcasting.reset, broadcasting.set(True))
             now = self._sources()
             if len(now) != len(self._fitted_to) or not all(map(_same, now, self._fitted_to)):
                 self._engine = None
@@ -180,21 +190,13 @@ class DropIn(Explainer):
             engine = watched(engine, *shown)
         return engine
 
-    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
-        plain = copy.copy(self)
-        plain.batch_size = None  # the usual size, which `batch_size` then limits
+    def _pose(self, layer: Layer | None = None, data: Any = None, **fields: Any) -> Problem:
+        """The problem, on other `data` if there is any."""
+        data, plain = self.train_dataset if data is None else data, copy.copy(self)
+        plain.train_dataset, plain.batch_size = unbatched(data), None
         problem = Explainer._pose(plain, test_loss_fn=self._test_loss_fn, **fields)
-        return self._over(problem, problem.train, self.train_dataset)
-
-    def _over(self, problem: Problem, train: TrainSet, data: Dataset | DataLoader) -> Problem:
         size = pass_size(data, self.batch_size, 3 * problem.probe.activation_bytes)
-        return replace(problem, train=train.sized(min(size, problem.train.batch_size)))
-
-    def _loss_samples(self, problem: Problem) -> dict[str, Tensor]:
-        samples = super()._loss_samples(problem)
-        if self._test_loss_fn is None:
-            samples.pop("test_loss_fn", None)
-        return samples
+        return replace(problem, train=problem.train.sized(size))
 
     @property
     def _plain(self) -> Any:
@@ -205,8 +207,9 @@ class DropIn(Explainer):
         return kernel
 
     @classmethod
-    def _blank(cls, *arguments: Any, **options: Any) -> Self:
-        explainer = super()._blank(*arguments, **options)
+    def _blank(cls, model: nn.Module, data: Any, *rest: Any, **options: Any) -> Self:
+        explainer = super()._blank(model, unbatched(data), *rest, **options)
+        explainer.train_dataset = data
         explainer._fitted_to = explainer._sources()
         return explainer
 

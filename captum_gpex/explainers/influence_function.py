@@ -24,7 +24,6 @@ from ..problem import (
     LossFunction,
     Network,
     Problem,
-    TrainSet,
     device_of,
     integer,
     load_checkpoint,
@@ -112,11 +111,9 @@ class _InfluenceFunction(DropIn, IntermediateQuantitiesInfluenceFunction):
             rated = load if load is load_checkpoint else lambda *both: (load(*both), 1.0)[1]
             weights, _ = read_checkpoint(model, given["checkpoint"], rated)
             weights = {name: value.clone() for name, value in weights.items()}
-            at = problem.at(weights)
-            if other is not None:
-                at = self._over(at, TrainSet(other), other)
+            at = (problem if other is None else self._pose(data=other)).at(weights)
             # The graph of a gradient is about twice that of the outputs.
-            at = at.limited(6 * problem.probe.activation_bytes)
+            at = at.limited(6 * at.probe.activation_bytes)
             names = at.network.parameter_names(tangent.layers, tangent.frozen)
             bar = partial(tqdm, desc="processing `hessian_dataset` batch", disable=not shown)
             with at.network.tracking(names):

@@ -26,6 +26,8 @@ from ..problem import (
     TrainSet,
     load_checkpoint,
     natural_order,
+    read_batch,
+    unbatched,
 )
 from ..tensors import wide
 from .drop_in import DropIn, Gradient, modules_of, required
@@ -138,10 +140,22 @@ class TracInCP(_TracIn):
         """Each example's loss gradients at all checkpoints, times the rates, end to end."""
         return self._embeddings(required(inputs), alpha, _gradients, aggregate)
 
-    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
-        if self.loss_fn is None and TrainSet(self.train_dataset).read(torch.arange(1)).inputs:
-            return super()._pose(loss_fn=_outputs)
-        return super()._pose()
+    def _given(self, inputs: Any) -> Any:
+        """Where the outputs are the loss, the labels may be None."""
+        if (
+            self.test_loss_fn is None
+            and isinstance(inputs, tuple)
+            and inputs
+            and inputs[-1] is None
+        ):
+            return *inputs[:-1], torch.zeros(len(read_batch(inputs)))
+        return required(inputs)
+
+    def _pose(self, layer: Layer | None = None, data: Any = None, **fields: Any) -> Problem:
+        if self.loss_fn is None:
+            first = TrainSet(unbatched(self.train_dataset)).read(torch.arange(1))
+            fields |= {"loss_fn": _outputs} if first.inputs or self._format_1 else {}
+        return super()._pose(**fields)
 
 
 class TracInCPFast(_TracIn):
@@ -187,7 +201,7 @@ class TracInCPFast(_TracIn):
             raise InputError(f"Invalid final_fc_layer {given} provided! {error}") from None
         self.kernel = _at_layer(self.kernel, name)
 
-    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
+    def _pose(self, layer: Layer | None = None, data: Any = None, **fields: Any) -> Problem:
         return super()._pose(literal=True)
 
     def _terms(self, problem: Problem) -> tuple[Term, ...]:

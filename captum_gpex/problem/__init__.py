@@ -25,9 +25,10 @@ from .network import (
 )
 from .objective import Objective
 from .padding import mask_of, output_ends, unpadded
-from .per_example import LossFunction, PerExample
+from .per_example import LossFunction, PerExample, broadcasting
 from .probe import require_room
 from .problem import Problem, pose
 from .readout import output_tensor
+from .streams import unbatched
 from .tasks import CLASSES, FLAGS, are_flags, default_loss, task_of
 from .workers import loader_like

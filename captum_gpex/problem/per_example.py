@@ -1,6 +1,8 @@
 """Evaluates a user's loss on each example alone, in the precision of the outputs."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +16,8 @@ from ..tensors import precise
 from .batch import IGNORED, map_tensors
 
 type LossFunction = Callable[[Any, Any], Tensor]
+
+broadcasting = ContextVar("broadcasting", default=False)  # of an example's labels, as in Captum
 
 _BY_CLASS = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _BY_ELEMENT = {
@@ -106,6 +110,8 @@ class _Regrouped(TorchFunctionMode):
         if func not in _KNOWN:
             return func(*args, **kwargs)
         outputs, labels, *rest = args
+        if func in _BY_ELEMENT and broadcasting.get():
+            outputs, labels = _broadcast(outputs, labels)
         labels = _aligned(outputs, labels, by_class=func in _BY_CLASS)
         counted = None if labels.is_floating_point() else labels != kwargs["ignore_index"]
         if counted is not None and self.check:
@@ -122,6 +128,14 @@ class _Regrouped(TorchFunctionMode):
         if isinstance(value, Tensor) and value.is_floating_point():
             return value.to(self.device, self.dtype)
         return value
+
+
+def _broadcast(outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in one shape, where that keeps each example to itself."""
+    if outputs.ndim == labels.ndim and outputs.shape[:1] == labels.shape[:1]:
+        with suppress(RuntimeError):  # `_aligned` says what is wrong
+            outputs, labels = torch.broadcast_tensors(outputs, labels)
+    return outputs, labels
 
 
 def _aligned(outputs: Tensor, labels: Tensor, by_class: bool) -> Tensor:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from .batch import map_tensors, read_batch
 from .collation import size_of_row
 
 _KEPT = 2**25  # numbers, up to which the first examples are kept
@@ -43,6 +45,22 @@ class Stream:
             self._size += size_of_row(item) if self._size <= _KEPT else 0
             self._kept += [item] if self._size <= _KEPT else []
         return count
+
+
+class _Unbatched(IterableDataset):
+    def __init__(self, loader: DataLoader) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        for raw in self.loader:
+            for row in range(len(read_batch(raw))):
+                yield map_tensors(itemgetter(row), raw)
+
+
+def unbatched(data: Any) -> Any:
+    """A loader of ready batches, as a stream of their examples. Other data stays as it is."""
+    ready = isinstance(data, DataLoader) and data.batch_sampler is None
+    return _Unbatched(data) if ready else data
 
 
 def listed(data: Any) -> Any:
