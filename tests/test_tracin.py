@@ -133,12 +133,13 @@ def test_progress_bars_end_as_captums_do(setting, name, capsys):
     calls = [("influence", test), ("influence", test, 2), ("influence", test, 2, False)]
     calls += [("self_influence",), ("self_influence", loader), ("self_influence", test)]
     if "Function" in name:
-        folder, options["layers"] = f"{folder}/step-1.pt", ["5"]
+        folder, options = f"{folder}/step-1.pt", options | {"layers": ["5"], "show_progress": True}
         calls.append(("compute_intermediate_quantities", loader))
 
     def bars(package):
         kind = getattr(package, name)
         explainer = kind(copy.deepcopy(model), *layer, train, folder, load, **options)
+        yield set(re.findall(r"(processing [^:]*): 100%.*?(\d+/\d+)", capsys.readouterr().err))
         more = [] if "Function" in name else [{"outer_loop_by_checkpoints": True}]
         for (method, *arguments), extra in [*zip(calls, [{}] * 9), *zip(calls[4:], more)]:
             quiet = getattr(explainer, method)(*arguments, **extra)

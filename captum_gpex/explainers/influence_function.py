@@ -31,7 +31,9 @@ from ..problem import (
 )
 from ..tensors import wide
 from .drop_in import DropIn, Gradient, gradient_rows, modules_of, required
+from .progress import passes
 
+_OVER_HESSIAN = "processing `hessian_dataset` batch"
 _OVER_INPUTS = "compute inputs_dataset. Processing batch"
 
 
@@ -115,7 +117,7 @@ class _InfluenceFunction(DropIn, IntermediateQuantitiesInfluenceFunction):
             # The graph of a gradient is about twice that of the outputs.
             at = at.limited(6 * at.probe.activation_bytes)
             names = at.network.parameter_names(tangent.layers, tangent.frozen)
-            bar = partial(tqdm, desc="processing `hessian_dataset` batch", disable=not shown)
+            bar = partial(passes, _OVER_HESSIAN, self.hessian_dataloader, at.train.batch_size)
             with at.network.tracking(names):
                 basis = self._basis(Hessian(at, names, bar if shown else iter), shown)
             kernel = Subspace(tangent.layers, basis.to(self._home), tangent.frozen)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -27,7 +27,8 @@ class Bar:
     def add(self, examples: int) -> None:
         """Counts these as done."""
         self.examples += examples
-        self.shown.update(math.ceil(self.examples / self.size) - self.shown.n)
+        done = min(math.ceil(self.examples / self.size), self.shown.total or math.inf)
+        self.shown.update(done - self.shown.n)
 
     def __enter__(self) -> Self:
         return self
@@ -43,6 +44,14 @@ def batch_count(loader: DataLoader) -> int | None:
     with suppress(TypeError):
         return len(loader)
     return None
+
+
+def passes(title: str, loader: DataLoader, size: int, items: Iterable) -> Iterator:
+    """Yields the items, each of which stands for `size` of the loader's examples, under a bar."""
+    with Bar(title, loader) as bar:
+        for item in items:
+            yield item
+            bar.add(size)
 
 
 def watched(engine: Engine, bar: Bar, terms: slice, queries: bool) -> Engine:
