@@ -26,10 +26,10 @@ from .network import (
 )
 from .objective import Objective
 from .padding import mask_of, output_ends, unpadded
-from .per_example import LossFunction, PerExample, next_token_cross_entropy
+from .per_example import LossFunction, PerExample, broadcasting, next_token_cross_entropy
 from .probe import require_room
 from .problem import Problem, pose
 from .readout import output_tensor
-from .streams import listed
+from .streams import listed, unbatched
 from .tasks import CLASSES, FLAGS, are_flags, default_loss, task_of
 from .workers import loader_like
