@@ -17,7 +17,8 @@ class History:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.batches = list(problem.train.batches(problem.train.spread(128)))
+        count = 128 if problem.width <= 2**14 else 8  # with a vocabulary, a row says much
+        self.batches = list(problem.train.batches(problem.train.spread(count)))
         self.final, self.final_loss = self._measure({})
 
     def usable(self, candidates: Sequence[Weights], most: int) -> list[Weights]:

@@ -1,33 +1,52 @@
-"""The sets of weights over which `recommended` sums, and how much each one counts."""
+"""The recipe for a small model: the sets of weights that it sums, and how much each counts."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..curvature.spread import relative_scales
+from ..engine import Engine, Term, alpha, fitted
 from ..gradients import normalised
 from ..kernels import NTK, Kernel
 from ..kernels.base import Sum
 from ..kernels.half import HalfInfluence, affordable_rows
-from ..problem import Problem, Weights, read_checkpoint
+from ..kernels.path import POINTS, between
+from ..problem import Origin, Problem, Weights, state_of
 from ..tensors import seeded, size_of
-from ..tracking.tracker import Tracker
-from .history import History, is_pretrained, spaced
-from .layers import PARAMETERS, affordable_layers
+from .history import History
 from .norms import Norms
+from .plan import PARAMETERS, Sources, size
 from .replicas import Replicas
+from .residuals import Residual
 
 _USUAL_STIFFNESS = 2.0  # where no replica can tell
+_PASSES = 2.5  # that a set of weights takes: its residuals, a half's curvature, and the scores
 
 
-class Sources(NamedTuple):
-    """What the user gave."""
+def influence_functions(
+    problem: Problem, sources: Sources, origin: Origin
+) -> tuple[list[Term], str]:
+    """The terms `w_c s_cᵀ J_c(x) H_c⁻¹ J_c(x_i)ᵀ α_ci` at each member `c`, and what they are.
 
-    tracker: Tracker | None
-    checkpoints: list[Any]
-    replicas: int | None
+    `w_c` is the member's share over the spread of its scores. `α_ci` is the tempered residual over
+    `n`. For a classifier only its direction is kept, and its size is the same at all weights.
+    """
+    ensemble = Ensemble(problem, sources, origin)
+    kernel, sizes = ensemble.build()
+
+    def tempered(term: Term) -> Term:
+        temperature = float(term.kernel.state["temperature"])
+        importance = Residual(temperature, sizes if problem.objective.link else None)
+        return replace(term, importance=importance)
+
+    engine = Engine(problem, [*map(tempered, fitted(problem, kernel, Residual(1, None)))])
+    queries = engine.embedding(lambda at: normalised(at.term.importance.slope(at))[0])
+    solvers = [term.kernel.precondition for term in engine.terms]
+    scales = relative_scales(engine.train, queries, engine.embedding(alpha), solvers)
+    return [replace(t, scale=t.scale * s) for t, s in zip(engine.terms, scales)], ensemble.summary
 
 
 class _Member(NamedTuple):
@@ -41,40 +60,39 @@ class _Member(NamedTuple):
 
 
 class Ensemble:
-    """Chooses at once what the model's size allows. `build` does the long work.
+    """Chooses the members. `build` does the long work.
 
     Attributes:
-        summary: What is summed besides the final weights, in words.
+        summary: After `build`, what is summed, in words.
     """
 
-    def __init__(self, problem: Problem, sources: Sources) -> None:
+    def __init__(self, problem: Problem, sources: Sources, origin: Origin) -> None:
         self.problem, self.tracker, self.history = problem, sources.tracker, History(problem)
-        self.layers = affordable_layers(problem)
-        self.names = problem.network.parameter_names(self.layers)
-        inducing = affordable_rows(NTK(self.layers).bind(problem).sample)
-        self.rows = min(inducing, max(1, math.isqrt(problem.budget.nominal.total // 1024)))
-        self.usual = 2 if self.layers else 12 if inducing >= 1000 else 6 if inducing > 200 else 4
-        if sum(problem.network.named[name].numel() for name in self.names) > PARAMETERS:
-            self.usual = min(self.usual, 4)  # cheap gradients, but every step writes all weights
+        self.names = problem.network.parameter_names()
+        self.rows = affordable_rows(NTK().bind(problem).sample)
+        self.usual = 12 if self.rows >= 1000 else 6 if self.rows > 200 else 4
+        if size(problem, self.names) > PARAMETERS:
+            self.usual = 4  # cheap gradients, but every step writes all weights
         self.count = self.usual if sources.replicas is None else sources.replicas
-        self.origin, candidates = self._earlier(sources)
-        self.saved = self.history.usable(candidates, most=min(3, self.usual // 2))
-        self.summary = f"{len(self.saved)} saved and {self.count} replicas"
+        earliest, candidates = sources.earlier(problem)
+        self.pretrained = bool(origin.changed)
+        own = state_of(problem.network.model)
+        self.origin = {**{name: own[name] for name in origin.fixed}, **origin.changed} or earliest
+        candidates = candidates or [between(origin.changed, own, point) for point in POINTS]
+        self.saved = self.history.usable([*filter(None, candidates)], min(3, self.usual // 2))
 
     def term(self, half: int = 0, stiffness: float = 1, temperature: Any = "auto") -> Kernel:
         """The kernel that is taken at each set of weights."""
-        return HalfInfluence(half, stiffness, self.rows, self.layers, True, temperature)
+        return HalfInfluence(half, stiffness, self.rows, None, True, temperature)
 
     def build(self) -> tuple[Kernel, Tensor]:
         """The terms, weighted by their shares, and the size of each example's importance."""
         problem, names = self.problem, self.names
-        pretrained = self.tracker is not None and is_pretrained(
-            self.origin[name] for name in names if name in self.origin
-        )
-        train = Replicas(self.history, names, self.origin, pretrained).train
+        trainer = Replicas(self.history, names, self.origin, self.pretrained)
         weights = dict(enumerate([{}, *self.saved]))
         for number in range(self.count):  # after at most four of the model's own, in pairs
-            weights[4 + number] = train(number, problem.train.half(4 + number, problem.seed))
+            half = problem.train.half(4 + number, problem.seed)
+            weights[4 + number] = trainer.train(number, half)
         members = self._members(weights)
         own, replicas = members[: 1 + len(self.saved)], members[1 + len(self.saved) :]
 
@@ -84,11 +102,12 @@ class Ensemble:
             imitated = self.history.imitated(names, min(2, self.usual // 2) - len(self.saved))
             own += self._members(dict(enumerate(imitated, len(own))))
         self.summary = (
-            f"{len(self.saved)} saved, {len(own) - 1 - len(self.saved)} imitated and "
+            f"{len(self.saved)} earlier, {len(own) - 1 - len(self.saved)} imitated and "
             f"{self.count} replicas at a stiffness of {stiffness:.2g}"
         )
         if failed := sum(not replica.weights for replica in replicas):
             self.summary += f" ({failed} failed to learn, and stand at the final weights)"
+        self.summary += f"; about {trainer.passes + _PASSES * (len(own) + self.count):.0f} passes"
 
         # Replicas learn all that they can, so the less the model did, the less they are like it.
         shares = [1 + (stiffness / 5) ** 2] * len(own) + [1] * len(replicas)
@@ -100,16 +119,6 @@ class Ensemble:
         ]
         difficulty: Any = sum(share * member.tempered for member, share in zip(members, shares))
         return Sum(terms), self._sizes(difficulty, stiffness)
-
-    def _earlier(self, sources: Sources) -> tuple[Weights, Sequence[Weights]]:
-        """The earliest saved weights, and those from the middle of training."""
-        if (tracker := sources.tracker) is not None:
-            shares = {step / (tracker.steps or 1): each for step, each in tracker.snapshots.items()}
-            middle = [weights for share, weights in shares.items() if 0.05 < share < 0.75]
-            return shares.get(0, {}), middle
-        chosen = sources.checkpoints[:1] + spaced(sources.checkpoints[1:], 6)
-        read = [read_checkpoint(self.problem.network.given, each)[0] for each in chosen]
-        return read[0] if read else {}, read
 
     def _members(self, weights: dict[int, Weights]) -> list[_Member]:
         """Measures the weights of these halves, in one reading of the training set."""

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..curvature.spread import relative_scales
-from ..engine import Engine, Importance, Site, Term, alpha, fitted
+from ..engine import Engine, alpha
 from ..errors import InputError
 from ..explainers.base import Explainer
-from ..gradients import normalised
-from ..problem import Checkpoints, Problem, integer, list_checkpoints
-from ..tensors import rows
+from ..kernels import Influence
+from ..problem import Base, Checkpoints, Problem, integer, list_checkpoints
 from ..tracking.checks import check_tracker, require_tracker
 from ..tracking.tracker import Tracker
-from .members import Ensemble, Sources
+from .members import influence_functions
+from .plan import Sources, is_small
+from .sketches import sketches
 
 
 def recommended(
@@ -26,19 +25,25 @@ def recommended(
     tracker: Tracker | None = None,
     checkpoints: Checkpoints | None = None,
     *,
+    base: Base | None = None,
     replicas: int | None = None,
     **options: Any,
 ) -> Recommended:
-    """The package's most accurate explainer, with nothing to tune. Its `repr` says what it chose.
+    """The package's most accurate explainer, with nothing to tune. After `fit`, its `repr` says
+    what it chose.
 
-    It sums tempered influence functions over the final weights, earlier ones from `tracker` or
-    `checkpoints`, and replicas: copies of the model that it trains briefly on half of the data.
+    A fine-tuned or large model gets sketched gradients along the line from its base. A small one
+    gets tempered influence functions at its final weights, at earlier ones, and at replicas: copies
+    of the model that are trained briefly on half of the data.
 
     Args:
         tracker: The `Tracker` that followed training.
         checkpoints: State dicts, files or a folder from training, earliest first.
-        replicas: How many; by default from 12 for a small model down to 2 for a large one. Fewer
-            are faster and less accurate.
+        base: The model before fine-tuning: a module, state dict, file, folder or hub name. It may
+            lack the new head. By default a tracker's first snapshot, the zero adapter of a PEFT
+            model, or the local files that the model was loaded from.
+        replicas: How many; by default 4 to 12 for a small model, and none for a large one. More
+            are slower and more accurate.
         **options: `loss_fn`, `batch_size`, `seed`, `memory_budget` and `distributed`; see
             `Explainer`, also for the other arguments.
     """
@@ -48,88 +53,43 @@ def recommended(
     explainer._sources = Sources(
         None if tracker is None else require_tracker(tracker, train_dataset),
         [] if checkpoints is None else list_checkpoints(checkpoints),
+        base,
         None if replicas is None else integer("replicas", replicas, least=0),
     )
     return explainer
 
 
-@dataclass(frozen=True, eq=False)
-class Residual(Importance):
-    """The tempered residual `r_i = −L′(f(x_i) / T, y_i)`, over `n`.
-
-    Attributes:
-        sizes: By position. With them, `α_i = sizes_i · ‖r_i‖^power · r_i / ‖r_i‖ / n`.
-        local: Whether `f` is at the term's weights, or at the model's own.
-    """
-
-    temperature: float
-    sizes: Tensor | None
-    power: float = 0.0
-    local: bool = True
-
-    def alpha(self, at: Site) -> Tensor:
-        residual = self._residual(at)
-        if self.sizes is not None:
-            direction, own = normalised(residual)
-            residual = direction * (self.sizes[at.positions] * own**self.power)[:, None]
-        return residual / len(at.problem.train)
-
-    def slope(self, at: Site) -> Tensor:
-        """The final loss gradient; for a softmax, turned towards the classes that rivalled then."""
-        final = at.final.slope()
-        if at.problem.measure.link != "softmax" or not at.problem.network.weights:
-            return final
-        return normalised(at.slope())[0] * normalised(final)[1][:, None]
-
-    def own(self, at: Site) -> tuple[Tensor, Tensor]:
-        return (both := self._residual(at) / len(at.problem.train) ** 0.5), both
-
-    def _residual(self, at: Site) -> Tensor:
-        return rows((at if self.local else at.final).descent(self.temperature))
-
-
 class Recommended(Explainer):
-    """`Σ_c w_c s_cᵀ J_c(x) H_c⁻¹ J_c(x_i)ᵀ α_ci` over weights `c`, which `Ensemble` chooses.
+    """A sum of terms at several sets of weights, which one of two recipes chooses.
 
-    `w_c` is the term's share over the spread of its scores. `α_ci` is the tempered residual
-    `r_ci = −L′(f_c(x_i) / T_c, y_i)` over `n`. For a classifier only its direction is kept, and its
-    size is the same at all weights.
-
-    `self_influence` is `Σ_c w_c r_ciᵀ K_c r_ci / n`. The final loss gradient, which is near zero
-    for a memorised wrong label, does not enter it.
+    `self_influence` takes each term's tempered residual on both sides. The final loss gradient,
+    which is near zero for a memorised wrong label, does not enter it.
     """
 
     _settings = ("history",)
-    _sources = Sources(None, [], None)  # a loaded one is fitted again from the model alone
+    _sources = Sources()  # a loaded one is fitted again from the model alone
     history: str
 
     def __repr__(self) -> str:
-        with self._session() as problem:
-            if self._engine is None:
-                ensemble = Ensemble(problem, self._sources)
-                self.history = ensemble.summary
-            first: Any = self._engine.terms[0].kernel if self._engine else ensemble.term()
-        return (
-            f"recommended(tempered target derivative × Influence({first.curvature!r}), summed over "
-            f"the final weights and {self.history}; layers={first.layers or 'all'})"
-        )
+        if self._engine is None:
+            return "recommended(not fitted yet)"
+        plan = self.history
+        if isinstance(first := self._engine.terms[0].kernel, Influence):
+            plan = (
+                f"tempered target derivative × Influence({first.curvature!r}), summed over the "
+                f"final weights and {plan}; layers={first.layers or 'all'}"
+            )
+        return f"recommended({plan})"
 
     def _build(self, problem: Problem) -> Engine:
         problem.descent(problem.probe.batch, problem.probe.outputs)
         if self._sources.tracker is not None:
             check_tracker(self._sources.tracker, problem)
-        ensemble = Ensemble(problem, self._sources)
-        kernel, sizes = ensemble.build()
-        self.history, link = ensemble.summary, problem.objective.link
-
-        def tempered(term: Term) -> Term:
-            temperature = float(term.kernel.state["temperature"])
-            return replace(term, importance=Residual(temperature, sizes if link else None))
-
-        engine = Engine(problem, [*map(tempered, fitted(problem, kernel, Residual(1, None)))])
-        queries = engine.embedding(lambda at: normalised(at.term.importance.slope(at))[0])
-        solvers = [term.kernel.precondition for term in engine.terms]
-        scales = relative_scales(engine.train, queries, engine.embedding(alpha), solvers)
-        return Engine(
-            problem, [replace(t, scale=t.scale * s) for t, s in zip(engine.terms, scales)]
+        origin = self._sources.origin(problem)
+        recipe = influence_functions if is_small(problem, origin) else sketches
+        terms, self.history = recipe(problem, self._sources, origin)
+        engine = Engine(problem, terms)
+        engine.store = engine.source = engine.stored(
+            engine.embedding(alpha), f"Scoring by {self.history}"
         )
+        return engine

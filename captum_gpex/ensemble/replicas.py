@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -15,7 +15,7 @@ from ..tensors import at_least_single, close, seeded, size_of
 from .history import History, noise_like
 from .norms import Norms
 
-_BATCH, _STEPS, _EPOCHS = 64, 300, 20  # a run of length 1 ends at the nearer of the two limits
+_STEPS, _EPOCHS = 300, 20  # a run of length 1 ends at the nearer of the two limits
 _ATTEMPTS = 3
 
 
@@ -28,12 +28,14 @@ class Plan:
         length: Of its training, relative to the usual.
         rate: Adam's step on a run of 300, relative to how far training moves a tensor.
         rewind: Start from the earliest saved weights, if there are any, in place of noise.
+        batch: The fewest examples in a step.
     """
 
     keep: float
     length: float
     rate: float
     rewind: bool = False
+    batch: int = 64
 
 
 _WARM = Plan(0.6, 1 / 3, 0.025)
@@ -45,6 +47,7 @@ _FAST = Plan(0.0, 1 / 2, 0.05)
 _NEAR = Plan(0.3, 1 / 5, 0.02)
 # Each errs in its own way, so a mixture beats as many of the best.
 PLANS = (_WARM, _REWOUND, _BRIEF, _WARM, _COLD, _MILD, _REWOUND, _BRIEF, _MILD, _COLD, _FAST, _NEAR)
+FINE_TUNING = Plan(0.0, 3 / _EPOCHS, 0.05, batch=16)  # three epochs
 
 
 class Replicas:
@@ -53,6 +56,9 @@ class Replicas:
     Args:
         origin: The earliest saved weights, if any.
         pretrained: Whether any other run would have started from those too.
+
+    Attributes:
+        passes: What training has cost so far, in passes over the training set.
     """
 
     def __init__(
@@ -60,24 +66,27 @@ class Replicas:
     ) -> None:
         self.history, self.problem = history, history.problem
         self.origin = origin if pretrained or history.is_early(origin) else {}
-        self.pretrained = pretrained
+        self.pretrained, self.passes = pretrained, 0.0
         self.final = {name: self.problem.network.named[name] for name in names}
         self.norms = Norms(self.problem, names)
         self.offsets = self._offsets() if self.problem.objective.link is None else set()
 
-    def train(self, number: int, members: Tensor) -> Weights:
+    def train(self, number: int, members: Tensor, plan: Plan | None = None) -> Weights:
         """The weights of a replica that learnt what the model did, or else none.
 
         A deep network may not get there from noise. It then starts nearer the model's weights and
         takes smaller steps.
         """
-        plan, generator = PLANS[number % len(PLANS)], seeded(self.problem.seed, 2 * number + 1)
+        plan = plan or PLANS[number % len(PLANS)]
+        generator = seeded(self.problem.seed, 2 * number + 1)
         for _ in range(_ATTEMPTS):
             with suppress(NumericalError):  # a fault in the data comes up again in scoring
                 weights = self._descend(plan, self._steps(plan, members, generator), generator)
                 if self.history.has_learnt(weights):
                     return weights
-            plan = Plan((1 + plan.keep) / 2, min(plan.length, 1 / 3), plan.rate / 2, plan.rewind)
+            plan = replace(
+                plan, keep=(1 + plan.keep) / 2, length=min(plan.length, 1 / 3), rate=plan.rate / 2
+            )
         return {}
 
     def _offsets(self) -> set[str]:
@@ -95,10 +104,11 @@ class Replicas:
 
     def _steps(self, plan: Plan, members: Tensor, generator: torch.Generator) -> list[Tensor]:
         """The positions in each step. A large set is seen four times, in larger batches."""
-        size = min(len(members), max(_BATCH, 4 * len(members) // _STEPS))
+        size = min(len(members), max(plan.batch, 4 * len(members) // _STEPS))
         count = max(10, round(plan.length * min(_STEPS, _EPOCHS * len(members) / size)))
         epochs = range(-(-count * size // len(members)))
         order = torch.cat([torch.randperm(len(members), generator=generator) for _ in epochs])
+        self.passes += count * size / len(self.problem.train)
         return list(members[order[: count * size]].split(size))
 
     def _start(self, plan: Plan, generator: torch.Generator) -> Iterator[tuple[Tensor, float]]:

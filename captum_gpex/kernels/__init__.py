@@ -6,11 +6,12 @@ from ..problem import Batch
 from .base import Kernel
 from .influence import Influence
 from .last_layer import LastLayer
+from .path import Path, Sketch
 from .tangent import NTK
 
-__all__ = ["NTK", "Batch", "Features", "Influence", "Kernel", "LastLayer"]
+__all__ = ["NTK", "Batch", "Features", "Influence", "Kernel", "LastLayer", "Path", "Sketch"]
 
-_NAMED = {"last_layer": LastLayer, "ntk": NTK, "influence": Influence}
+_NAMED = {"last_layer": LastLayer, "ntk": NTK, "influence": Influence, "path": Path}
 
 
 def as_kernel(kernel: Kernel | str) -> Kernel:

@@ -24,6 +24,7 @@ from .network import (
     unwrap,
 )
 from .objective import Objective
+from .origin import Base, Origin, origin_of
 from .padding import mask_of, output_ends, unpadded
 from .per_example import LossFunction, PerExample
 from .probe import require_room

@@ -72,6 +72,11 @@ def read_checkpoint(
     return _matched(_flat(content), own, checkpoint), float(content.get("learning_rate", 1.0))
 
 
+def read_tensors(checkpoint: Any) -> dict[str, Tensor]:
+    """All tensors of a checkpoint, under their own names without those of wrappers."""
+    return _flat(_content(checkpoint))
+
+
 def load_checkpoint(model: nn.Module, path: Any) -> float:
     """The default `checkpoints_load_func`: returns the file's "learning_rate", or 1."""
     weights, rate = read_checkpoint(model, path)

@@ -1,0 +1,204 @@
+"""The pretrained tasks: a model from the Hugging Face hub, its data, and how it is fine-tuned.
+
+    task = FINE_TUNINGS["bert"]
+    train_rows, queries = task.load()
+    model = task.train(train_rows, seed=0)
+
+A text row is a dictionary of token ids and labels; an image row is a pair.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, default_collate
+
+from benchmarks.datasets import images, text_rows
+
+IGNORED = -100
+BERT = "google/bert_uncased_L-2_H-128_A-2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+PYTHIA = "EleutherAI/pythia-14m"
+DISTILGPT2 = "distilbert/distilgpt2"
+RESNET = "resnet18.a1_in1k"
+
+
+def collate(rows):
+    """Pads texts on the right."""
+    if not isinstance(rows[0], Mapping):
+        return default_collate(rows)
+
+    def joined(key):
+        values = [row[key] for row in rows]
+        if values[0].ndim == 0:
+            return torch.stack(values)
+        return pad_sequence(values, True, IGNORED if key == "labels" else 0)
+
+    return {key: joined(key) for key in rows[0]}
+
+
+def tokenized(name, data, length, size, queries, folder, *, prompt=None):
+    """Texts to classify, or with a `prompt` to continue: the share of tokens without a label."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+
+    def encode(row):
+        ids = torch.tensor(tokenizer(row["text"], truncation=True, max_length=length)["input_ids"])
+        labels = torch.tensor(row["label"])
+        if prompt is not None:
+            labels = ids.masked_fill(torch.arange(len(ids)) < prompt * len(ids), IGNORED)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+
+    train, test = ([r for r in s if len(r["text"].split()) > 3] for s in text_rows(data, folder))
+    return [encode(row) for row in train[:size]], [encode(row) for row in test[:queries]]
+
+
+def tissues(size, queries, folder):
+    order = torch.Generator().manual_seed(0)
+    splits = zip(images("kather", folder=folder), (size, queries))
+    return [[s[i] for i in torch.randperm(len(s), generator=order)[:n]] for s, n in splits]
+
+
+@cache
+def _downloaded(kind, name):
+    import transformers
+
+    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+
+
+def classifier(name):
+    """With a new head for two classes."""
+    with torch.random.fork_rng():
+        model = copy.deepcopy(_downloaded("AutoModelForSequenceClassification", name))
+    nn.init.normal_(model.classifier.weight, std=0.02)
+    if hasattr(model, "pre_classifier"):
+        nn.init.normal_(model.pre_classifier.weight, std=0.02)
+    return model
+
+
+def language_model(name):
+    with torch.random.fork_rng():
+        model = copy.deepcopy(_downloaded("AutoModelForCausalLM", name))
+    model.config.use_cache = False
+    return model
+
+
+def with_lora(build, name, task_type, **options):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(task_type=task_type, r=8, lora_alpha=16, **options)
+    return get_peft_model(build(name), config)
+
+
+@cache
+def _resnet():
+    import timm
+
+    return timm.create_model(RESNET, pretrained=True)
+
+
+def resnet():
+    with torch.random.fork_rng():
+        model = copy.deepcopy(_resnet())
+    model.reset_classifier(8)
+    return model.to(memory_format=torch.channels_last)
+
+
+def run(model, batch):
+    """The logits and the labels. A language model's are shifted, so that they line up."""
+    if not isinstance(batch, Mapping):
+        return model(batch[0]), batch[1]
+    labels = batch["labels"]
+    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    if labels.ndim == 2:
+        labels = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    return logits, labels
+
+
+def prediction_score(logits, labels):
+    """The label's margin, or the mean log-probability of a text's labelled tokens."""
+    if labels.ndim == 2:
+        losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        return -losses.view_as(labels).sum(1) / (labels != IGNORED).sum(1)
+    own = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+    return (logits * own).sum(1) - logits.masked_fill(own, -torch.inf).logsumexp(1)
+
+
+@dataclass(frozen=True)
+class FineTuning:
+    """`data(size, queries, folder)` gives the rows, and `model()` the model before fine-tuning.
+    Training is in mixed precision, at a rate that falls linearly to zero."""
+
+    data: Callable
+    size: int
+    model: Callable[[], nn.Module]
+    optimizer: Callable[..., torch.optim.Optimizer]
+    epochs: int
+    batch_size: int = 16
+    queries: int = 100
+    mixed_precision: bool = True
+
+    def load(self, folder=None):
+        return self.data(self.size, self.queries, folder)
+
+    def train(self, rows, seed):
+        torch.manual_seed(seed)
+        model, order = self.model().train(), torch.Generator().manual_seed(seed)
+        loader = DataLoader(rows, self.batch_size, True, collate_fn=collate, generator=order)
+        optimizer = self.optimizer([p for p in model.parameters() if p.requires_grad])
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, self.epochs * len(loader))
+        for _ in range(self.epochs):
+            for batch in loader:
+                with torch.autocast("cpu", enabled=self.mixed_precision):
+                    logits, labels = run(model, batch)
+                cross_entropy(logits.flatten(0, -2).float(), labels.flatten()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+        return model.eval()
+
+
+@torch.no_grad()
+def measured(model, queries):
+    loader = DataLoader(queries, 10, collate_fn=collate)
+    return torch.cat([prediction_score(*run(model, batch)) for batch in loader])
+
+
+def adamw(rate):
+    return partial(torch.optim.AdamW, lr=rate, weight_decay=0.01, fused=True)
+
+
+FINE_TUNINGS = {
+    "bert": FineTuning(
+        partial(tokenized, BERT, "agnews2", 32), 1000, partial(classifier, BERT), adamw(3e-4), 3
+    ),
+    "pythia": FineTuning(
+        partial(tokenized, PYTHIA, "toxicity", 16, prompt=0),
+        *(320, partial(language_model, PYTHIA), adamw(1e-4), 2),
+        mixed_precision=False,  # its attention does not bear bfloat16
+    ),
+    "bert_lora": FineTuning(
+        partial(tokenized, BERT, "toxicity", 24),
+        *(600, partial(with_lora, classifier, BERT, "SEQ_CLS"), adamw(5e-3), 4),
+    ),
+    "minilm_lora": FineTuning(
+        partial(tokenized, MINILM, "toxicity", 24),
+        *(400, partial(with_lora, classifier, MINILM, "SEQ_CLS"), adamw(3e-3), 3),
+    ),
+    "resnet": FineTuning(
+        tissues, 400, resnet, partial(torch.optim.SGD, lr=0.06, momentum=0.9, fused=True), 5, 25
+    ),
+    "gpt2_lora": FineTuning(
+        partial(tokenized, DISTILGPT2, "agnews2", 16, prompt=0.5),
+        200,
+        partial(with_lora, language_model, DISTILGPT2, "CAUSAL_LM", fan_in_fan_out=True),
+        *(adamw(3e-3), 2, 10),
+        queries=50,
+    ),
+}

@@ -1,0 +1,216 @@
+"""The kernel of a fine-tuned model: sketched gradients, along the line from its base."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..gradients import Dense, Features, Jacobian, Trace, normalised
+from ..gradients.graph import Graph, Plan
+from ..gradients.sketch import Moments, sketched
+from ..problem import Base, Batch, Layer, Origin, Problem, Weights, integer, origin_of, state_of
+from ..tensors import at_least_single, rows
+from .base import Kernel, Part, State, Traced
+from .tangent import NTK
+
+POINTS = (0.25, 0.5, 0.75)  # of the way from the base to the model
+WIDTH = 2**17  # numbers in an example's sketch, which sets the default rank
+RANKS = (32, 128)  # the least and the most that it is
+SAMPLE = 96  # examples to which the sides are fitted; half as many set the shares
+TABLE_SHARE = 0.25  # the tables' squared length, relative to that of all other layers
+SCALE_SHARE = 0.7  # the spread of the scale's products, relative to that of the parameters'
+VECTOR_SHARE = 0.01  # of the parameters, below which biases and norms have weight zero
+VOCABULARY = 1024  # rows, beyond which an embedding is a table and a layer over tokens a head
+
+SCALE = "(scale)"
+_POSITIONAL = re.compile(r"posit|pos_|wpe|token_type|relative")
+
+
+class Path(Kernel):
+    """The mean of `Sketch` at points of the straight line from a fine-tuned model's base to it.
+
+    Args:
+        base: The model before fine-tuning: a module, state dict, file, folder or hub name. It may
+            lack the new head. By default it is looked for as in `recommended`.
+        points: Shares of the way, 0 at the base and 1 at the model.
+        layers: As in `NTK`, but by default without the parameters that equal the base's.
+        rank: As in `Sketch`.
+    """
+
+    def __init__(
+        self,
+        base: Base | None = None,
+        points: Sequence[float] = POINTS,
+        layers: Layer | Sequence[Layer] | None = None,
+        rank: int | None = None,
+    ) -> None:
+        self.base, self.points, self.layers, self.rank = base, tuple(points), layers, rank
+        if not self.points or not all(0 <= point <= 1 for point in self.points):
+            raise InputError(f"points is {points!r}; expected one or more shares from 0 to 1.")
+
+    def features(self, batch: Batch, v: Tensor) -> Features:
+        raise InputError("A path has no features of its own; ask the `Sketch` at each point.")
+
+    def parts(self, problem: Problem) -> Iterator[Part]:
+        if not (origin := origin_of(problem.network.given, self.base)).changed:
+            raise InputError(
+                "The path has no base that differs from the model. Pass the model before "
+                "fine-tuning as `base=`, or use `Sketch` at the final weights."
+            )
+        own = state_of(problem.network.model)
+        sketch = Sketch(self.layers or trained_names(problem, origin), self.rank)
+        for point in self.points:
+            yield sketch, problem.at(between(origin.changed, own, point)), 1 / len(self.points)
+
+    def __repr__(self) -> str:
+        return f"Path(points={self.points})"
+
+
+def trained_names(problem: Problem, origin: Origin) -> list[str]:
+    """The trainable parameters that fine-tuning added or changed."""
+    names = problem.network.parameter_names()
+    return [name for name in names if name not in origin.fixed] or names
+
+
+def between(start: Weights, end: Weights, share: float) -> Weights:
+    """The tensors of `start`, that share of the way to those of `end`."""
+    return {name: t.to(end[name]).lerp(end[name].detach(), share) for name, t in start.items()}
+
+
+class Sketch(Traced):
+    """A tangent kernel of whitened gradients, each cut to its strongest directions.
+
+    A classifier has one more parameter, which scales its logits. Position tables and a vocabulary
+    head have weight zero, and so have the biases and norms of a large model.
+
+    Args:
+        layers: As in `NTK`.
+        rank: Each matrix keeps about `rank` × `rank` numbers. By default from 128 down to 32, so
+            that an example takes about 2¹⁷.
+    """
+
+    jacobian: _Untied
+
+    def __init__(
+        self, layers: Layer | Sequence[Layer] | None = None, rank: int | None = None
+    ) -> None:
+        self.tangent = NTK(layers)
+        self.rank = None if rank is None else integer("rank", rank, least=2)
+
+    def bind(self, problem: Problem) -> Kernel:
+        bound: Any = super().bind(problem)
+        bound.tangent = self.tangent.bind(problem)
+        bound.jacobian = _Untied(problem, list(bound.tangent.jacobian.parameters))
+        usual = min(max(math.isqrt(WIDTH // len(bound.jacobian.shapes)), RANKS[0]), RANKS[1])
+        bound.rank = self.rank or usual
+        return bound
+
+    def fit(self) -> State:
+        jacobian, train = self.jacobian, self.context.limited(self._gradient_bytes).train
+        moments = Moments(jacobian.shapes, jacobian.tables, jacobian.like)
+        for batch in train.batches(train.own(train.spread(SAMPLE)), "Fitting the sketch"):
+            with jacobian.trace(batch) as trace:
+                moments.add(trace.features(self.context.descent(batch, trace.outputs)))
+        sides = moments.sides(self.rank or 0, train.total)
+        loss, classifies = self.context.objective, self.context.probe.outputs.ndim <= 2
+        self.state = sides | (
+            {SCALE: jacobian.like.new_ones(1)} if loss.link and classifies else {}
+        )
+        batches = train.batches(train.spread(SAMPLE // 2), "Fitting the sketch")
+        return self._balanced(Features.concatenate([*map(self._margins, batches)]))
+
+    @contextmanager
+    def trace(self, batch: Batch) -> Iterator[Trace]:
+        with self.jacobian.trace(batch) as trace:
+
+            def features(v: Tensor) -> Features:
+                found = sketched(trace.features(v), self.state)
+                if SCALE not in self.state:
+                    return found
+                logits = rows(at_least_single(trace.outputs))
+                if self.context.objective.link == "softmax":
+                    logits = logits - logits.mean(1, keepdim=True)
+                slope = (normalised(v)[0].to(logits) * logits).sum(1) * self.state[SCALE]
+                return Features({**found.factors, SCALE: Dense(slope)}, found.scale)
+
+            yield Trace(trace.outputs, features)
+
+    def example_bytes(self) -> int:
+        return super().example_bytes() + self._gradient_bytes
+
+    def settings(self) -> dict[str, Any]:
+        return {"layers": self.tangent.settings()["layers"], "rank": self.rank}
+
+    @cached_property
+    def _gradient_bytes(self) -> int:
+        """What one example's dense gradients take; the factored ones are its activations."""
+        with self.jacobian.trace(self.context.probe.batch) as trace:
+            found = trace.features(torch.ones_like(trace.outputs))
+        return (
+            2 * sum(f.nbytes for f in found.factors.values() if isinstance(f, Dense)) // len(found)
+        )
+
+    def _margins(self, batch: Batch) -> Features:
+        """The features in the direction in which the loss falls, at unit size."""
+        with self.trace(batch) as trace:
+            return trace.features(normalised(self.context.descent(batch, trace.outputs))[0])
+
+    def _balanced(self, sample: Features) -> State:
+        """The state with each kind at its share, and products of unit spread between examples."""
+
+        def gram(names: set[str]) -> Tensor:
+            part = Features({n: f for n, f in sample.factors.items() if n in names}, sample.scale)
+            return part.inner(part)
+
+        def spread(gram: Tensor) -> float:
+            return float(gram.triu(1).square().mean().sqrt() or gram.max()) or 1
+
+        tables = self.jacobian.tables
+        others = set(self.jacobian.shapes) - tables
+        looked_up, rest = gram(tables), gram(others)
+        share = TABLE_SHARE * (float(rest.trace()) or 1) / (float(looked_up.trace()) or 1)
+        whole = spread(rest + share * looked_up)
+        gains = {
+            f"{name}:right": (share if name in tables else 1) / whole for name in tables | others
+        }
+        gains[SCALE] = SCALE_SHARE / spread(gram({SCALE}))
+        return {key: value * gains.get(key, 1) ** 0.5 for key, value in self.state.items()}
+
+    def __repr__(self) -> str:
+        return f"Sketch(rank={self.rank})"
+
+
+class _Untied(Jacobian):
+    """By those of the parameters that have weight. A table counts where it is looked up alone."""
+
+    def __init__(self, problem: Problem, names: list[str]) -> None:
+        network, outputs = problem.network, problem.probe.outputs
+        named = {name: network.named[name] for name in names}
+        embeddings = {id(m.weight) for m in network.model.modules() if isinstance(m, nn.Embedding)}
+        tall = {name for name, p in named.items() if p.ndim and len(p) > VOCABULARY}
+        lookups = {name for name, p in named.items() if id(p) in embeddings}
+        # A leading axis of one before two others marks a class token or learnt positions.
+        vectors = {n for n, p in named.items() if p.ndim < 2 or (p.ndim == 3 and len(p) == 1)}
+        zero = {name for name in lookups if _POSITIONAL.search(name)}
+        zero |= {
+            n for n in tall - lookups if outputs.ndim == 3 and len(named[n]) == outputs.shape[2]
+        }
+        sizes = [sum(named[n].numel() for n in group) for group in (vectors, set(names) - lookups)]
+        zero |= vectors if sizes[0] < VECTOR_SHARE * sizes[1] else set()
+        super().__init__(network, [name for name in names if name not in zero] or names)
+        self.tables = tall & lookups & set(self.parameters)
+
+    def _plan(self, graph: Graph) -> Plan:
+        plan = dict(super()._plan(graph))
+        for name in self.tables & set(plan):
+            looked_up = [u for u in plan[name] or () if graph.kinds[u.node].startswith("Embedding")]
+            plan[name] = looked_up or plan[name]
+        return plan
