@@ -133,7 +133,8 @@ def prediction_score(logits, labels):
 @dataclass(frozen=True)
 class FineTuning:
     """`data(size, queries, folder)` gives the rows, and `model()` the model before fine-tuning.
-    Training is in mixed precision, at a rate that falls linearly to zero."""
+    Training is in mixed precision, at a rate that falls linearly to zero. `absent` entrants
+    are not run: TRAK's projection of a whole model takes many times as long as all the rest."""
 
     data: Callable
     size: int
@@ -143,6 +144,8 @@ class FineTuning:
     batch_size: int = 16
     queries: int = 100
     mixed_precision: bool = True
+    halves: int = 40
+    absent: tuple[str, ...] = ("dattri",)
 
     def load(self, folder=None):
         return self.data(self.size, self.queries, folder)
@@ -176,7 +179,12 @@ def adamw(rate):
 
 FINE_TUNINGS = {
     "bert": FineTuning(
-        partial(tokenized, BERT, "agnews2", 32), 1000, partial(classifier, BERT), adamw(3e-4), 3
+        partial(tokenized, BERT, "agnews2", 32),
+        1000,
+        partial(classifier, BERT),
+        adamw(3e-4),
+        3,
+        halves=120,
     ),
     "pythia": FineTuning(
         partial(tokenized, PYTHIA, "toxicity", 16, prompt=0),
@@ -186,10 +194,13 @@ FINE_TUNINGS = {
     "bert_lora": FineTuning(
         partial(tokenized, BERT, "toxicity", 24),
         *(600, partial(with_lora, classifier, BERT, "SEQ_CLS"), adamw(5e-3), 4),
+        halves=60,
+        absent=(),
     ),
     "minilm_lora": FineTuning(
         partial(tokenized, MINILM, "toxicity", 24),
         *(400, partial(with_lora, classifier, MINILM, "SEQ_CLS"), adamw(3e-3), 3),
+        absent=(),
     ),
     "resnet": FineTuning(
         tissues, 400, resnet, partial(torch.optim.SGD, lr=0.06, momentum=0.9, fused=True), 5, 25

@@ -58,10 +58,18 @@ def with_ratios(columns, digits, best=max):
     return markdown({h: _cells(v, digits) | _ratios(v, best) for h, v in columns.items()})
 
 
-def datamodeling(reports):
+def datamodeling(reports, ours=RECOMMENDED, peers=PEERS):
+    """With the share of the gap between the best peer and the ceiling that each of `ours` closes."""
+
     def column(report):
-        ceiling = {"*ceiling*": f"*{report.ceiling:.2f}*"}
-        return _cells(report.lds, 2) | ceiling | _ratios(report.lds, max)
+        lds = {row: value.mean for row, value in report.lds.items()}
+        best = max((lds[row] for row in peers if row in lds), default=None)
+        shares = {
+            f"**{row}: share of the gap**": f"**{(lds[row] - best) / (report.ceiling - best):.0%}**"
+            for row in ours
+            if row in lds and best is not None
+        }
+        return _cells(report.lds, 2) | {"*ceiling*": f"*{report.ceiling:.2f}*"} | shares
 
     return markdown({task: column(report) for task, report in reports.items()})
 

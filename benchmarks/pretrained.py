@@ -1,0 +1,174 @@
+"""The leaderboard on fine-tuned models. Prints their tables in docs/leaderboard.md.
+
+    python -m benchmarks.pretrained --data FOLDER [--publish]
+
+Every retraining and every entrant's scores are kept under --cache, so a killed run resumes.
+"""
+
+import argparse
+import time
+from functools import cached_property, partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from matplotlib import pyplot as plt
+from torch.utils.data import DataLoader
+
+import captum_gpex as cg
+from benchmarks import pretrained_peers, tables
+from benchmarks.fine_tuning import FINE_TUNINGS, collate, measured
+from benchmarks.leaderboard import EXPLAINED_SEED, PAGE, ROOT, chosen, publish
+from captum_gpex.metrics.datamodeling import DatamodelingReport
+from captum_gpex.tensors import seeded
+
+REPEATS = 12  # halves that are trained with a second seed, for the ceiling
+
+
+def recommended(model, rows, queries, **options):
+    loader = DataLoader(rows, collate_fn=collate)
+    return cg.recommended(model, loader, **options).influence(collate(queries), show_progress=False)
+
+
+def changed(name, value, *arguments):
+    with patch(f"captum_gpex.{name}", value):
+        return recommended(*arguments)
+
+
+def without_base(model, rows, queries):
+    with patch("captum_gpex.ensemble.recommended.is_small", return_value=False):
+        with patch("captum_gpex.problem.origin._zero_adapter", return_value={}):
+            return recommended(model, rows, queries, base=model)
+
+
+OURS = {"recommended": recommended, "recommended, replicas=4": partial(recommended, replicas=4)}
+PEERS = {"kronfluence EK-FAC": pretrained_peers.kronfluence, "dattri TRAK": pretrained_peers.trak}
+ABLATIONS = {
+    "no base: the final weights alone": without_base,
+    "the middle point alone": partial(changed, "ensemble.sketches.POINTS", (0.5,)),
+    "no scale of the logits": partial(changed, "kernels.path.SCALE_SHARE", 0),
+    "a quarter of the width": partial(changed, "kernels.path.WIDTH", 2**15),
+    "no table": partial(changed, "kernels.path.TABLE_SHARE", 0),
+    "the final residual alone": partial(changed, "ensemble.sketches.LOCAL_SHARE", 0),
+}
+
+
+class Bench:
+    """One task, with what has been computed for it."""
+
+    def __init__(self, name, options):
+        self.task, self.options = FINE_TUNINGS[name], options
+        self.rows, self.queries = self.task.load(options.data)
+        self.folder = options.cache / name
+        self.folder.mkdir(parents=True, exist_ok=True)
+        generator, size = seeded(2**31 - 1), len(self.rows)
+        orders = (torch.randperm(size, generator=generator) for _ in range(self.task.halves))
+        self.masks = torch.stack([order < size // 2 for order in orders])
+
+    def kept(self, name, compute):
+        if not (path := self.folder / f"{name}.pt").exists():
+            torch.save(compute(), path.with_suffix(".partial"))
+            path.with_suffix(".partial").replace(path)
+        return torch.load(path)
+
+    @cached_property
+    def model(self):
+        model = self.task.model().eval()
+        train = partial(self.task.train, self.rows, EXPLAINED_SEED)
+        model.load_state_dict(self.kept("model", lambda: train().state_dict()))
+        return model
+
+    def after(self, mask, seed):
+        """The queries' scores after training on some of the rows."""
+        rows = [row for row, member in zip(self.rows, mask) if member]
+        return measured(self.task.train(rows, seed), self.queries)
+
+    def halves(self, count, seed):
+        runs = (partial(self.after, mask, seed) for mask in self.masks[:count])
+        return torch.stack(
+            [self.kept(f"half {i} - seed {seed}", run) for i, run in enumerate(runs)]
+        )
+
+    def scores(self, row):
+        """An entrant's scores, and its seconds of one core."""
+
+        def compute():
+            model, start = self.model, time.process_time()
+            scores = (OURS | PEERS | ABLATIONS)[row](model, self.rows, self.queries)
+            seconds = time.process_time() - start
+            print(f"{self.folder.name}: {row} took {seconds:.1f} s", flush=True)
+            return scores, seconds
+
+        return self.kept(row.replace(":", ""), compute)
+
+    def report(self, rows):
+        """The LDS. Its ceiling is the root of the share of variance that is not the seed's."""
+        first, second = self.halves(len(self.masks), 0), self.halves(REPEATS, 1)
+        noise = (first[:REPEATS] - second).var(0) / 2 / first.var(0)
+        scores = {row: self.scores(row)[0][None] for row in rows}
+        return DatamodelingReport(scores, self.masks, first, ceiling=float(1 - noise.mean()) ** 0.5)
+
+    def entrants(self, rows):
+        return [r for r in chosen(rows, self.options.rows) if not r.startswith(self.task.absent)]
+
+
+def lds(benches, options):
+    rows = {name: bench.entrants(OURS | PEERS) for name, bench in benches.items()}
+    reports = {name: bench.report(rows[name]) for name, bench in benches.items()}
+    seconds = {name: {row: b.scores(row)[1] for row in rows[name]} for name, b in benches.items()}
+    folder = PAGE.parent / "images" if options.publish else options.cache
+    draw(reports, seconds).savefig(folder / "pretrained.png", dpi=80)
+    table = tables.datamodeling(reports, OURS, PEERS)
+    return {"pretrained-lds": table, "pretrained-seconds": tables.seconds(seconds)}
+
+
+def ablation(benches, options):
+    def changes(bench):
+        rows = bench.entrants(ABLATIONS)
+        report = bench.report(["recommended", *rows])
+        return {row: report.compare(row, "recommended")["lds"] for row in rows}
+
+    return {"pretrained-ablation": tables.estimates({n: changes(b) for n, b in benches.items()}, 2)}
+
+
+def draw(reports, seconds):
+    """Accuracy against time, with a panel for each task."""
+    figure, axes = plt.subplots(2, -(-len(reports) // 2), figsize=(11, 6), layout="constrained")
+    marks = {}
+    for panel, (name, report) in zip(axes.flat, reports.items()):
+        marks["ceiling"] = panel.axhline(report.ceiling, color="grey", linestyle=":")
+        for place, row in enumerate(OURS | PEERS):
+            if value := report.lds.get(row):
+                style = {"color": f"C{place}", "marker": "osD^"[place], "linestyle": ""}
+                error = value.high - value.mean
+                marks[row] = panel.errorbar(seconds[name][row], value.mean, error, **style)
+        panel.set(title=name, xlim=(0, 1.1 * max(seconds[name].values())), ylim=(0, 1))
+    figure.supxlabel("Seconds of one core")
+    figure.supylabel("Linear datamodeling score")
+    figure.legend(marks.values(), marks, loc="outside upper center", ncols=len(marks))
+    return figure
+
+
+PARTS = {part.__name__: part for part in (lds, ablation)}
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, help="the data folder; see benchmarks/datasets.py")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--tasks", nargs="+", choices=FINE_TUNINGS, default=list(FINE_TUNINGS))
+    parser.add_argument("--rows", nargs="+", help="only entrants whose names hold one of these")
+    parser.add_argument("--cache", type=Path, default=ROOT / ".cache" / "pretrained")
+    parser.add_argument("--publish", action="store_true", help="write the tables to docs/")
+    options = parser.parse_args(arguments)
+    torch.set_num_threads(1)
+    benches = {name: Bench(name, options) for name in options.tasks}
+    for part in options.parts:
+        for name, table in PARTS[part](benches, options).items():
+            print(f"\n{name}\n\n{table}", flush=True)
+            if options.publish:
+                publish(name, table)
+
+
+if __name__ == "__main__":
+    main()

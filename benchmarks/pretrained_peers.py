@@ -1,0 +1,90 @@
+"""kronfluence and dattri on fine-tuned models, each as `scores(model, rows, queries)`."""
+
+import copy
+import logging
+import tempfile
+from collections.abc import Mapping
+from contextlib import redirect_stderr
+from io import StringIO
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+
+from benchmarks.fine_tuning import IGNORED, collate, prediction_score, run
+from benchmarks.peers import TRAK_DIMENSIONS
+
+
+def kronfluence(model, rows, queries, batch_size=50):
+    """EK-FAC of the true Fisher matrix, with its heuristic damping. As in its own examples, it
+    covers the trained linear and convolutional layers, but for a vocabulary head."""
+    from kronfluence import Analyzer, ScoreArguments, Task, prepare_model
+    from kronfluence.utils.dataset import DataLoaderKwargs
+
+    layers = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight.requires_grad
+        if len(layer.weight) < 10_000 and "original_module" not in name
+    ]
+
+    class Measured(Task):
+        def compute_train_loss(self, batch, model, sample=False):
+            logits, labels = run(model, batch)
+            logits, labels = logits.flatten(0, -2), labels.flatten()
+            if sample:
+                drawn = torch.multinomial(logits.detach().softmax(1), 1)[:, 0]
+                labels = drawn.masked_fill(labels == IGNORED, IGNORED)
+            return cross_entropy(logits, labels, reduction="sum")
+
+        def compute_measurement(self, batch, model):
+            return prediction_score(*run(model, batch)).sum()
+
+        def get_influence_tracked_modules(self):
+            return layers
+
+        def get_attention_mask(self, batch):
+            return batch["attention_mask"] if isinstance(batch, Mapping) else None
+
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"log_level": logging.ERROR, "disable_tqdm": True, "cpu": True}
+        prepared = prepare_model(copy.deepcopy(model), Measured())
+        analyzer = Analyzer("peer", prepared, Measured(), output_dir=folder, **options)
+        analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=collate))
+        analyzer.fit_all_factors("ekfac", rows, per_device_batch_size=batch_size)
+        analyzer.compute_pairwise_scores(
+            *("pairs", "ekfac", queries, rows, len(queries), batch_size),
+            score_args=ScoreArguments(damping_factor=None),
+        )
+        return -analyzer.load_pairwise_scores("pairs")["all_modules"]
+
+
+def trak(model, rows, queries, damping=5.0):
+    """TRAK on the trained parameters of a text classifier, with the damping of `dattri_trak`."""
+    from dattri.algorithm.trak import TRAKAttributor
+    from dattri.task import AttributionTask
+
+    model = copy.deepcopy(model)
+    model.set_attn_implementation("eager")
+    names = [name for name, p in model.named_parameters() if p.requires_grad]
+
+    def margin(parameters, example):
+        ids, mask, label = (part[None] for part in example)
+        additive = (mask[:, None, None] - 1) * 1e9  # a mask that vmap can pass through
+        outputs = torch.func.functional_call(model, parameters, (ids, additive))
+        return prediction_score(outputs.logits, label)[0]
+
+    def loader(examples):
+        return DataLoader(examples, 100, collate_fn=lambda some: tuple(collate(some).values()))
+
+    task = AttributionTask(margin, model, model.state_dict())
+    options = {"projector_kwargs": {"proj_dim": TRAK_DIMENSIONS}, "layer_name": names}
+    attributor = TRAKAttributor(task, lambda *pair: margin(*pair).sigmoid(), **options)
+    parameters = task.get_param(layer_name=names)[0]
+    gradients = attributor.grad_loss_func(parameters, next(iter(loader(rows[:32])))).detach()
+    attributor.regularization = damping * len(rows) * float(gradients.square().mean())
+    attributor.regularization /= TRAK_DIMENSIONS
+    with redirect_stderr(StringIO()), torch.no_grad():
+        attributor.cache(loader(rows))
+        return attributor.attribute(loader(queries)).T
