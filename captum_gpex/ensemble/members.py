@@ -20,7 +20,7 @@ from .history import History
 from .norms import Norms
 from .plan import PARAMETERS, Sources, size
 from .replicas import Replicas
-from .residuals import Residual
+from .residuals import Residual, averages_tokens, token_counts
 
 _USUAL_STIFFNESS = 2.0  # where no replica can tell
 _PASSES = 2.5  # that a set of weights takes: its residuals, a half's curvature, and the scores
@@ -126,11 +126,13 @@ class Ensemble:
         halves = (self.problem.train.half(number, self.problem.seed) for number in weights)
         temperatures = [each.temperature("auto", half) for each, half in zip(problems, halves)]
         parts: list[list[Tensor]] = [[] for _ in problems]
+        counted = averages_tokens(self.problem)
         for batch in self.problem.train.batches(task="Residuals") if weights else ():
             for problem, temperature, found in zip(problems, temperatures, parts):
                 outputs = problem.network(batch)
                 both = [normalised(problem.descent(batch, outputs, t))[1] for t in (1, temperature)]
-                found.append(torch.stack(both, 1))
+                counts = token_counts(problem, batch) if counted else None
+                found.append((torch.stack(both) * (1 if counts is None else counts.to(both[0]))).T)
         return [
             _Member(
                 weights[half], half, temperature, *self.problem.train.gather(torch.cat(found)).T

@@ -79,7 +79,7 @@ class Recommended(Explainer):
                 f"tempered target derivative × Influence({first.curvature!r}), summed over the "
                 f"final weights and {plan}; layers={first.layers or 'all'}"
             )
-        return f"recommended({plan})"
+        return f"recommended({plan}{self._loss_name()})"
 
     def _build(self, problem: Problem) -> Engine:
         problem.descent(problem.probe.batch, problem.probe.outputs)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..engine import Importance, Site
 from ..gradients import normalised
+from ..problem import IGNORED, Batch, Problem
 from ..tensors import rows
 
 
@@ -59,18 +62,44 @@ class Remaining(Residual):
 
 @dataclass(frozen=True, eq=False)
 class PerToken(Importance):
-    """`−L′` at the term's weights, over `n`, times the example's count of labelled tokens."""
+    """`−L′ / n` at the term's weights. If `counted`, times the number of labelled tokens."""
+
+    counted: bool
 
     def alpha(self, at: Site) -> Tensor:
-        residual = rows(at.descent())
-        return residual * self._weights(at).to(residual)[:, None]
+        return self._weighted(at, 1)
 
     def slope(self, at: Site) -> Tensor:
         return at.slope()
 
     def own(self, at: Site) -> tuple[Tensor, Tensor]:
-        residual = rows(at.descent())
-        return (both := residual * self._weights(at).sqrt().to(residual)[:, None]), both
+        return (both := self._weighted(at, 1 / 2)), both
 
-    def _weights(self, at: Site) -> Tensor:
-        return (at.batch.labels != -100).sum(1) / len(at.problem.train)
+    def _weighted(self, at: Site, power: float) -> Tensor:
+        residual = rows(at.descent())
+        counts = token_counts(at.problem, at.batch) if self.counted else None
+        counts = residual.new_ones(1) if counts is None else counts.to(residual)
+        return residual.mul_((counts[:, None] / len(at.problem.train)) ** power)
+
+
+def token_counts(problem: Problem, batch: Batch) -> Tensor | None:
+    """How many labelled tokens each example has; None if its labels are no tokens."""
+    loss, labels = problem.objective, batch.labels
+    if loss.link or not loss.loss.own:
+        return loss.counts(loss.labels(batch))
+    if labels is None or labels.ndim != 2 or labels.is_floating_point():
+        return None
+    return (labels[:, problem.network.generates and not problem.network.decodes :] != IGNORED).sum(
+        1
+    )
+
+
+def averages_tokens(problem: Problem) -> bool:
+    """Whether an example's loss is a mean over tokens, so that a batch weighs it by their number."""
+    loss, batch, outputs = problem.objective, problem.probe.batch, problem.probe.outputs
+    if token_counts(problem, batch) is None:
+        return False
+    if loss.loss.own:
+        return True
+    by_chance = loss.values(torch.zeros_like(outputs), loss.labels(batch))
+    return bool(by_chance.max() < 1.5 * math.log(outputs.shape[loss.axis]))

@@ -10,7 +10,7 @@ from ..problem import Origin, Problem, Weights, state_of
 from .history import History, spaced
 from .plan import Sources, size
 from .replicas import FINE_TUNING, Replicas
-from .residuals import PerToken, Remaining
+from .residuals import PerToken, Remaining, averages_tokens, token_counts
 
 LOCAL_SHARE = 0.1  # of a classifier's importance, which is its residual at a term's weights
 REPLICA_POINT = 0.75  # of the way from the base to a replica
@@ -41,8 +41,8 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> tuple[tuple[
 
 
 def _importance(problem: Problem) -> Importance:
-    if problem.probe.outputs.ndim == 3:
-        return PerToken()
+    if token_counts(problem, problem.probe.batch) is not None:
+        return PerToken(averages_tokens(problem))
     return Remaining(
         problem.temperature("auto", problem.train.spread(128)), None, share=LOCAL_SHARE
     )

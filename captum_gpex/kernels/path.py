@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -192,7 +192,10 @@ class _Untied(Jacobian):
     """By those of the parameters that have weight. A table counts where it is looked up alone."""
 
     def __init__(self, problem: Problem, names: list[str]) -> None:
-        network, outputs = problem.network, problem.probe.outputs
+        network = problem.network
+        outputs = problem.probe.outputs
+        with suppress(InputError):  # the model may return its loss alone
+            outputs = network.prediction(outputs)
         named = {name: network.named[name] for name in names}
         embeddings = {id(m.weight) for m in network.model.modules() if isinstance(m, nn.Embedding)}
         tall = {name for name, p in named.items() if p.ndim and len(p) > VOCABULARY}
