@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..gradients import Features, Store
 from ..kernels import Kernel
 from ..posterior import LowRankPosterior
-from ..problem import Batch
+from ..problem import Batch, Problem
 from ..tensors import rows, wide
 from .surrogate_solver import Operator, SoftLoss
 

@@ -19,7 +19,7 @@ _INDEX, _FILE = "captum_gpex_index", "tracker.safetensors"
 
 
 class Tie(TrainerCallback):
-    """Each batch carries its indices as far as the training step, and each checkpoint the record."""
+    """A batch carries its indices to the training step, and a checkpoint carries the record."""
 
     def __init__(self, tracker: Any, trainer: Any) -> None:
         if trainer.args.n_gpu > 1:

@@ -96,7 +96,7 @@ class Tracker:
             lightning.tie(tracker, trainer)
         else:
             raise InputError(
-                f"trainer is a {type(trainer).__name__}; expected one of transformers or Lightning. "
+                f"trainer is a {type(trainer).__name__}; expected transformers' or Lightning's. "
                 "For a loop of your own, iterate over `Tracker(model, optimizer, train_loader)`."
             )
         return tracker
