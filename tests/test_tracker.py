@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from oracle import assert_close
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
@@ -242,3 +243,41 @@ def test_a_record_that_missed_most_of_training_is_refused(fault):
         optimizers[fault != "cycle" and step >= 2].step()
     with pytest.raises(InputError, match="recorded 2 steps and missed"):
         cg.TrackingRepresenter(model, TensorDataset(*data), tracker).fit()
+
+
+def tracked_epoch(model, loader, loss_fn, order=lambda x: slice(None)):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    tracker, losses = cg.Tracker(model, optimizer, loader), []
+    for x, y in tracker:
+        optimizer.zero_grad()
+        loss_fn(outputs := model(x[order(x)]), y[order(x)]).backward()
+        optimizer.step()
+        losses += [loss_fn(f[None], wanted[None]) for f, wanted in zip(outputs.detach(), y)]
+    return tracker, losses
+
+
+def test_loop_that_sorts_each_batch_leaves_the_same_record():
+    model, data = nn.Linear(4, 2), TensorDataset(torch.randn(20, 4), torch.randn(20, 2))
+    plain, _ = tracked_epoch(copy.deepcopy(model), DataLoader(data, 8), F.mse_loss)
+    found, _ = tracked_epoch(model, DataLoader(data, 8), F.mse_loss, lambda x: x[:, 0].argsort())
+    assert_close(found.importance, plain.importance)
+    assert_close(found.mean_loss, plain.mean_loss)
+
+
+def test_tracker_of_another_run_is_refused():
+    data = TensorDataset(torch.randn(20, 4), torch.arange(20) % 3)
+    tracker, _ = tracked_epoch(nn.Linear(4, 3), DataLoader(data, 8), F.cross_entropy)
+    with pytest.raises(InputError, match="another"):
+        cg.TrackingRepresenter(nn.Linear(4, 3), data, tracker).fit()
+
+
+def test_mean_loss_of_tokens_whose_number_varies_by_batch():
+    def collate(rows):
+        ids, tags = zip(*rows)
+        return pad_sequence(ids, True), pad_sequence(tags, True, -100)
+
+    model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 3))
+    rows = [(torch.randint(1, 20, (n,)), torch.randint(3, (n,))) for n in (5, 9, 4, 4, 12, 6)]
+    loader = DataLoader(rows, 2, collate_fn=collate)
+    tracker, losses = tracked_epoch(model, loader, lambda f, y: F.cross_entropy(f.mT, y))
+    assert_close(tracker.mean_loss, torch.stack(losses))
