@@ -166,6 +166,14 @@ def test_progress_bars(capsys):
     assert "Scoring" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("options", "shown"), [({}, True), ({"show_progress": False}, False)])
+def test_a_long_call_shows_progress_unless_told_not_to(options, shown, capsys, monkeypatch):
+    monkeypatch.setattr("captum_gpex.problem.progress.PATIENCE", 0)
+    p = trained()
+    cg.TargetDerivative(p.model, p.train).influence(p.test, **options)
+    assert bool(capsys.readouterr().err) == shown
+
+
 FORMS = {
     "lists": lambda p: ([[x, int(y)] for x, y in zip(*p.train.tensors)], list(p.test)),
     "numpy": lambda p: (

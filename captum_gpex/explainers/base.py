@@ -92,7 +92,7 @@ class Explainer(DataInfluence):
         TrainSet(train_dataset, batch_size, distributed, whole=True)  # these check their arguments
         Budget(memory_budget, device_of(unwrap(model)))
 
-    def fit(self, show_progress: bool = False) -> Self:
+    def fit(self, show_progress: bool | None = None) -> Self:
         """Does the work that needs no query, and keeps the training features that fit the budget.
 
         The first query calls this by itself. Call it again after the model or the data change.
@@ -106,7 +106,7 @@ class Explainer(DataInfluence):
         inputs: Any,
         k: int | None = None,
         proponents: bool = True,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
         aggregate: bool = False,
     ) -> Tensor | TopK:
         """How much each training example lowers each query's loss.
@@ -115,7 +115,7 @@ class Explainer(DataInfluence):
             inputs: A labelled batch, `(*features, labels)` or a mapping, or a `DataLoader`.
             k: Return only each query's top `k`, in memory that does not grow with the data.
             proponents: With `k`: the most positive scores, or if False the most negative.
-            show_progress: Draw a bar for each pass.
+            show_progress: Draw a bar for each pass. By default once the call takes a few seconds.
             aggregate: Sum over the queries, as if they were one.
 
         Returns:
@@ -139,7 +139,7 @@ class Explainer(DataInfluence):
         contrast: Target = None,
         k: int | None = None,
         proponents: bool = True,
-        show_progress: bool = False,
+        show_progress: bool | None = None,
     ) -> Tensor | TopK:
         """How much each training example raises one output for each query.
 
@@ -166,7 +166,7 @@ class Explainer(DataInfluence):
             )
             return ranking.indexed(found, problem.train)
 
-    def self_influence(self, inputs: Any = None, show_progress: bool = False) -> Tensor:
+    def self_influence(self, inputs: Any = None, show_progress: bool | None = None) -> Tensor:
         """Each training example's `influence` on itself. High values point at wrong labels.
 
         Args:
@@ -221,7 +221,7 @@ class Explainer(DataInfluence):
             found = self._neighbors(engine, queries, wanted, k or len(problem.train))
             return ranking.indexed(found, problem.train)
 
-    def use_index(self, path: str | PathLike, rank: int = 64, show_progress: bool = False) -> Self:
+    def use_index(self, path: str | PathLike, rank: int = 64, show_progress: bool | None = None) -> Self:
         """Answers `influence` and `attribute` from randomly projected features on disk.
 
         Queries then run no pass over a training set whose features exceed the budget. Scores
@@ -277,7 +277,7 @@ class Explainer(DataInfluence):
 
     @contextmanager
     def _session(
-        self, show_progress: bool = False, thorough: bool = False, renew: bool = False
+        self, show_progress: bool | None = None, thorough: bool = False, renew: bool = False
     ) -> Iterator[Problem]:
         """Every public call runs inside this. It checks at once; `_fitted` does the long work.
 

@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
-from tqdm.auto import tqdm
 
 from ..errors import InputError, NumericalError, StaleError
-from ..problem import Problem, integer, isolation, positive
+from ..problem import Problem, integer, isolation, positive, progress
 from ..storage import archive, format_1
 from ..storage.digest import digest
 from .mappings import Mapping
@@ -96,8 +95,7 @@ def train(procedure: Procedure, settings: Training, problem: Problem, identity: 
     history = _resume(path, identity, state, optimizer) if path and path.exists() else []
     step, correlation = history[-1][0] if history else 0, _correlation(*procedure.check())
     history = history or [[0, correlation]]
-    quiet = not isolation.showing_progress.get()
-    with tqdm(desc="Training", initial=step, total=settings.steps, disable=quiet) as bar:
+    with progress.bar("Training", initial=step, total=settings.steps) as bar:
         while (steps := _steps_left(history, settings, procedure.interval)) > 0:
             for _ in range(steps):
                 reseed(problem.seed, step := step + 1)

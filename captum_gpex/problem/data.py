@@ -18,7 +18,6 @@ from torch.utils.data import (
     TensorDataset,
     default_collate,
 )
-from tqdm.auto import tqdm
 
 from ..errors import InputError
 from ..storage.digest import digest
@@ -26,7 +25,7 @@ from ..tensors import seeded
 from .arguments import integer
 from .batch import Batch, read_batch
 from .collation import Collation, size_of_row
-from .isolation import showing_progress
+from .progress import bar
 from .samplers import sampled_rows
 from .streams import listed
 from .workers import Workers
@@ -164,7 +163,7 @@ class TrainSet:
         """A batch for each run of positions, read by the loader's workers if it has any."""
         lists = [self.rows[part].tolist() for part in parts] if self.loader is not None else []
         ahead = self.workers.read(lists, self.collate) if len(lists) > 1 else iter(())
-        for part in tqdm(parts, task, unit="batch") if showing_progress.get() else parts:
+        for part in bar(task, parts, unit="batch"):
             raw = next(ahead, None)
             yield self.read(part) if raw is None else self._batch(raw, self.rows[part])
 

@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from .progress import showing
+
 _SEEDING = threading.RLock()  # a Dask worker runs jobs in threads, which share the generators
 
-showing_progress = ContextVar("showing_progress", default=False)
 explaining = ContextVar("explaining", default=False)  # whether a pass is ours, not the user's
 
 
 @contextmanager
-def isolated(device: torch.device, show_progress: bool = False) -> Iterator[None]:
+def isolated(device: torch.device, show_progress: bool | None = False) -> Iterator[None]:
     """Full precision and no gradients, whatever the caller has set. No random state moves."""
     with ExitStack() as stack:
         stack.callback(explaining.reset, explaining.set(True))
-        stack.callback(showing_progress.reset, showing_progress.set(show_progress))
+        stack.enter_context(showing(show_progress))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         for kind in {"cpu", device.type} - {"meta"}:
