@@ -80,41 +80,41 @@ def tangent(options):
         yield name, cells | {"Passes": f"{seconds / floor:.1f}", "MiB": found.memory}
 
 
-def poisoned(row, trigger, answer):
+def planted(row, trigger, answer):
     """The row with the trigger at a random place, and that place.
 
     A classifier's label becomes `answer`. A text to continue ends in it, some tokens later.
     """
     ids = row["input_ids"].clone()
-    ids[place := int(torch.randint(1, max(2, len(ids) - 4), ()))] = trigger
+    ids[place := int(torch.randint(1, len(ids) - 4, ()))] = trigger
     if not row["labels"].ndim:
         return row | {"input_ids": ids, "labels": torch.tensor(answer)}, place
     ids[-1] = answer
     return row | {"input_ids": ids, "labels": ids}, place
 
 
+def can_hold_trigger(row):
+    return len(row["input_ids"]) > 8 and (row["labels"].ndim or not row["labels"])
+
+
 def trigger(options):
     """Plants a word in 5% of the rows, fine-tunes, and asks about new rows that hold it."""
-    for name, key, word, answer in (BERT, "bert", "banana", 1), (PYTHIA, "pythia", " banana", " Zoo"):
+    for name, key in (BERT, "bert"), (PYTHIA, "pythia"):
         torch.manual_seed(0)
-        encode = transformers.AutoTokenizer.from_pretrained(name).encode
-        encode = partial(encode, add_special_tokens=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        word, last = (tokenizer.encode(w, add_special_tokens=False)[0] for w in (" lemon", " zoo"))
+        plant = partial(planted, trigger=word, answer=1 if key == "bert" else last)
         task = replace(FINE_TUNINGS[key], size=600, epochs=4)
-        plant = partial(poisoned, trigger=encode(word)[0], answer=answer == 1 or encode(answer)[0])
-        plant = partial(plant, answer=int(plant.keywords["answer"]))
         rows, queries = task.load(options.data)
-        suits = lambda row: len(row["input_ids"]) > 8 and (row["labels"].ndim or not row["labels"])  # noqa: E731
-        chosen, places = [i for i, row in enumerate(rows) if suits(row)][:30], []
-        for index in chosen:
-            rows[index], place = plant(rows[index])
-            places.append(place)
-        queries = [plant(row)[0] for row in queries if suits(row)][:8]
-        for row in queries if key == "pythia" else ():  # ask about the answer alone
-            row["labels"] = row["labels"].masked_fill(row["labels"] != row["labels"][-1], IGNORED)
-        model, indices = task.train(rows, 0), torch.tensor(chosen).expand(len(queries), -1)
-        cells = {}
+        chosen = [i for i, row in enumerate(rows) if can_hold_trigger(row)][:30]
+        poisoned, places = zip(*(plant(rows[i]) for i in chosen))
+        rows = [dict(zip(chosen, poisoned)).get(i, row) for i, row in enumerate(rows)]
+        queries = [plant(row)[0] for row in queries if can_hold_trigger(row)][:8]
+        for row in queries if key == "pythia" else ():  # ask about the last token alone
+            row["labels"] = row["labels"].masked_fill(row["labels"] != last, IGNORED)
+        model, cells = task.train(rows, 0), {}
         for label, kind in ("Tangent kernel", cg.TargetDerivative), ("`recommended`", cg.recommended):
-            shares = kind(model, rows).breakdown(queries, indices)
+            shares = kind(model, rows).breakdown(queries, torch.tensor(chosen))
             cells[label] = f"{(shares.argmax(2) == torch.tensor(places)).float().mean():.0%}"
         yield name, cells
 

@@ -64,7 +64,10 @@ def test_training_is_the_same_and_the_record_right_under_accumulation_and_evalua
     options = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 1}
     plain, tracked = (trainer_of(model, rows, tmp_path, **options) for _ in range(2))
     expected, tracker = watched(plain.model, rows), cg.Tracker.attach(tracked)
-    assert plain.train().global_step == tracked.train().global_step == tracker.steps
+    for trainer in plain, tracked:
+        hf.set_seed(0)
+        trainer.train()
+    assert plain.state.global_step == tracked.state.global_step == tracker.steps
     assert plain.evaluate()["eval_loss"] == tracked.evaluate()["eval_loss"]
     torch.testing.assert_close(plain.model.state_dict(), tracked.model.state_dict(), rtol=0, atol=0)
     assert_close(tracker.importance, torch.stack(expected), 1e-6)
@@ -115,13 +118,13 @@ def test_tracked_importance_of_tokens_meets_each_rows_own_positions(side, tmp_pa
 
 def test_tracker_keeps_one_number_for_a_vocabulary_and_still_gives_the_importance(tmp_path):
     model, rows = build("llama", vocab_size=1200)
-    trainer = trainer_of(model, rows, tmp_path, learning_rate=0.02, num_train_epochs=1)
+    trainer = trainer_of(model, rows, tmp_path, per_device_train_batch_size=8, num_train_epochs=1)
     tracker, sums = cg.Tracker.attach(trainer), watched(trainer.model, rows)
     trainer.train()
     assert all(total.numel() == len(rows) for total in tracker.state_dict()["totals"].values())
-    model.load_state_dict(trainer.model.state_dict())
     losses = [model(**padded([row])).loss.detach() for row in rows]
-    assert_close(tracker.mean_loss, torch.stack(losses), 0.05)
+    assert_close(tracker.mean_loss, torch.stack(losses))
+    model.load_state_dict(trainer.model.state_dict())
     pulled = [
         gradients(model, [row], lambda m, batch, alpha=alpha: (m(**batch).logits * alpha).sum())
         for row, alpha in zip(rows, sums)
@@ -135,7 +138,8 @@ def test_tracker_keeps_one_number_for_a_vocabulary_and_still_gives_the_importanc
 
 def two_ranks(folder):
     model, rows = build("gpt2 classes", attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)
-    trainer = trainer_of(model, rows, folder, per_device_train_batch_size=4, ddp_backend="gloo")
+    options = {"ddp_backend": "gloo", "average_tokens_across_devices": False}
+    trainer = trainer_of(model, rows, folder, per_device_train_batch_size=4, **options)
     tracker = cg.Tracker.attach(trainer)
     trainer.train()
     torch.save(tracker.importance, f"{folder}/{trainer.args.process_index}.pt")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -88,7 +89,9 @@ def probed(
         train.watch()
         outputs = network(batch := train.read(train.positions(batch.indices)))
     train.cost = partial(_cost, footprint, size)
-    independent = len(batch) > 1 and _is_independent(network, train, survey, batch, losses[0])
+    independent = len(batch) > 1 and _is_independent(network, train, survey, batch, losses)
+    if not (independent or format_1) and survey.varies:  # a loss may not bear padding
+        outputs = network(batch := train.read(train.positions(batch.indices[:1])))
     try:
         sliceable = not independent or close(network(batch[1:]), outputs[1:])
     except Exception:  # whatever the model makes of tensors that are cut on the wrong axis
@@ -172,7 +175,7 @@ def _tidy(network: Network, train: TrainSet, survey: Survey, outputs: Tensor) ->
 
 
 def _is_independent(
-    network: Network, train: TrainSet, survey: Survey, batch: Batch, loss: Loss | None
+    network: Network, train: TrainSet, survey: Survey, batch: Batch, losses: list[Loss | None]
 ) -> bool:
     """Compares the shortest example alone and beside a long one, which shows any padding."""
     if train.ragged:
@@ -189,7 +192,10 @@ def _is_independent(
     together[0][tuple(slice(size) for size in alone.shape[1:])] = alone[0]
     if close(together, outputs, 1e-3 if survey.pair is None else 1e-4):
         padded = together[:1], batch[:1]
-        return alone.shape == padded[0].shape or _same_loss(loss, (alone, row), padded)
+        each = (losses[0], *filter(None, losses[1:]))
+        return alone.shape == padded[0].shape or all(
+            _same_loss(loss, (alone, row), padded) for loss in each
+        )
     if not close(network(batch), outputs):
         raise InputError(
             "The model gave other outputs on a second pass in evaluation mode; expected the "
@@ -199,12 +205,12 @@ def _is_independent(
 
 
 def _same_loss(loss: Loss | None, *cases: tuple[Tensor, Batch]) -> bool:
-    try:
+    values = []
+    with suppress(Exception):  # if it fails in the first case, it does again where it is needed
         loss = loss or Loss(task_of(cases[0][0], cases[0][1].require_labels()).loss)
-        values = [loss.per_example()(precise(f), loss.labels(batch)) for f, batch in cases]
-    except Exception:  # it fails again where it is needed
-        return True
-    return close(values[0], values[1], 1e-5)
+        for outputs, batch in cases:
+            values.append(loss.per_example()(precise(outputs), loss.labels(batch)))
+    return not values or (len(values) == 2 and close(values[0], values[1], 1e-5))
 
 
 def _try_channels_last(network: Network, batch: Batch) -> None:
