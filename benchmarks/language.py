@@ -113,7 +113,10 @@ def trigger(options):
         for row in queries if key == "pythia" else ():  # ask about the last token alone
             row["labels"] = row["labels"].masked_fill(row["labels"] != last, IGNORED)
         model, cells = task.train(rows, 0), {}
-        for label, kind in ("Tangent kernel", cg.TargetDerivative), ("`recommended`", cg.recommended):
+        for label, kind in (
+            ("Tangent kernel", cg.TargetDerivative),
+            ("`recommended`", cg.recommended),
+        ):
             shares = kind(model, rows).breakdown(queries, torch.tensor(chosen))
             cells[label] = f"{(shares.argmax(2) == torch.tensor(places)).float().mean():.0%}"
         yield name, cells

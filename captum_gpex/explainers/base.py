@@ -221,7 +221,9 @@ class Explainer(DataInfluence):
             found = self._neighbors(engine, queries, wanted, k or len(problem.train))
             return ranking.indexed(found, problem.train)
 
-    def use_index(self, path: str | PathLike, rank: int = 64, show_progress: bool | None = None) -> Self:
+    def use_index(
+        self, path: str | PathLike, rank: int = 64, show_progress: bool | None = None
+    ) -> Self:
         """Answers `influence` and `attribute` from randomly projected features on disk.
 
         Queries then run no pass over a training set whose features exceed the budget. Scores
