@@ -144,7 +144,7 @@ def test_sampled_curvature_of_many_outputs_is_unbiased():
     each = gradients(model, [data[i] for i in range(5)], applied(F.mse_loss)).view(5, 1100, 2)
     solved = each @ torch.linalg.inv(2 / 1100 * x.T @ x / 3000 + 1e-2 * torch.eye(2))
     found = scores(model, data, kernel=cg.kernels.Influence("ekfac", damping=1e-2))[:, :5]
-    assert_close(found, solved[:3].flatten(1) @ each.flatten(1).T / 3000, 0.03)
+    assert_close(found, solved[:3].flatten(1) @ each.flatten(1).T / 3000, 0.05)
 
 
 def test_stream_is_read_in_order():

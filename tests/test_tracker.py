@@ -267,7 +267,7 @@ def test_loop_that_sorts_each_batch_leaves_the_same_record():
 def test_tracker_of_another_run_is_refused():
     data = TensorDataset(torch.randn(20, 4), torch.arange(20) % 3)
     tracker, _ = tracked_epoch(nn.Linear(4, 3), DataLoader(data, 8), F.cross_entropy)
-    with pytest.raises(InputError, match="another"):
+    with pytest.raises(InputError, match="from its run"):
         cg.TrackingRepresenter(nn.Linear(4, 3), data, tracker).fit()
 
 
