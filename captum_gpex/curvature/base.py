@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +49,10 @@ class Curvature(ABC):
 
     def restore(self, state: State) -> None:
         self.state = state
+
+    def detached(self) -> dict[str, Any]:
+        """What `restore` needs beside the state, on another training set."""
+        return {}
 
     @abstractmethod
     def solve(self, features: Features) -> Features:

@@ -1,6 +1,7 @@
 """A weighted mean of two approximate inverses, whose errors differ."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,6 +43,10 @@ class Blend(Curvature):
         for name, part in zip(self._all, self.parts):
             own = {key: value for key, value in state.items() if key.startswith(f"{name}/")}
             part.restore({key.partition("/")[2]: value for key, value in own.items()})
+
+    def detached(self) -> dict[str, Any]:
+        parts = zip(self._all, self.parts)
+        return {f"{n}/{key}": value for n, part in parts for key, value in part.detached().items()}
 
     def solve(self, features: Features) -> Features:
         total = None

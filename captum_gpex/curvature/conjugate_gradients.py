@@ -24,6 +24,12 @@ class ConjugateGradients(Curvature):
                 trace += sum(rows.squared_norms().sum() for rows in chunk)
         return {"damping": self.scaled_damping(damping, self.train.total(trace))}
 
+    def detached(self) -> State:
+        raise InputError(
+            'With curvature="cg" each solve reads the training set, so the curvature cannot stay '
+            'while that changes. Pass curvature="auto", or make a new explainer.'
+        )
+
     def solve(self, features: Features) -> Features:
         residual = features.flatten(self.jacobian.shapes)
         scale = residual.abs().amax(1, keepdim=True).clamp(min=1e-300)

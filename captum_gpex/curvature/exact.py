@@ -38,13 +38,17 @@ class Exact(Curvature):
         return {"outer": outer, "damping": self.scaled_damping(damping, outer.trace())}
 
     def restore(self, state: State) -> None:
-        noise = len(self.train) * float(state["damping"])
+        self.count = int(state.get("count", len(self.train)))
+        noise = self.count * float(state["damping"])
         if "rows" in state:
             self.posterior = LowRankPosterior.fit(
                 state["rows"][:, None], 0 * state["rows"][:, :1], noise
             )
         else:
             self.posterior = LowRankPosterior(state["outer"][None], 0 * state["outer"][:1], noise)
+
+    def detached(self) -> State:
+        return {"count": torch.tensor(self.count)}
 
     def solve(self, features: Features) -> Features:
         solved = self._solve(features.flatten(self.jacobian.shapes))
@@ -58,4 +62,4 @@ class Exact(Curvature):
         return 4 * 8 * self.jacobian.size
 
     def _solve(self, flat: Tensor) -> Tensor:
-        return self.posterior.solve(flat[:, None])[:, 0] * len(self.train)
+        return self.posterior.solve(flat[:, None])[:, 0] * self.count

@@ -14,6 +14,7 @@ from ..posterior import LowRankPosterior
 from ..problem import Batch
 from ..tensors import product, wide
 from .base import DAMPING, Curvature, State
+from .held import Held
 
 INDUCING_ROWS = 2000
 _RUN = 512  # rows of the Gram matrix at a time
@@ -51,6 +52,13 @@ class LowRank(Curvature):
         longest = length.argsort(descending=True, stable=True)[:count].sort().values.cpu()
         self.state |= {"inducing": self.members[longest], "damping": shift}
         return self.state | self._fit_middle(self._gram(), len(self.members) * float(shift), every)
+
+    def restore(self, state: State) -> None:
+        self.state = state
+        _ = self._held  # now, before the training set can be edited
+
+    def detached(self) -> dict[str, Any]:
+        return {"examples": self._held.whole()}
 
     def solve(self, features: Features) -> Features:
         unit = Features(features.factors, torch.ones_like(features.scale))
@@ -138,9 +146,14 @@ class LowRank(Curvature):
                 yield from chunk if chosen.all() else (rows[chosen] for rows in chunk)
 
     @cached_property
+    def _held(self) -> Held:
+        saved: Any = self.state.get("examples")
+        return Held(self.problem, self.state["inducing"].cpu(), saved)
+
+    @cached_property
     def _store(self) -> Store:
-        budget, indices = self.problem.budget, self.state["inducing"].cpu()
-        return Store(self.train, Weak(self._prior_rows), budget, "Inducing rows", indices)
+        held, budget = self._held, self.problem.budget
+        return Store(held, Weak(self._prior_rows), budget, "Inducing rows", held.wanted)
 
     def _prior_rows(self, batch: Batch) -> list[Features]:
         return [self._prior(rows) for rows in self.margin_rows(batch)]

@@ -88,7 +88,7 @@ class Whitened(LowRank):
         return torch.cat([_sided(run, self.state).squared_norms() for run in self._runs(features)])
 
     def _plain(self) -> Iterator[Features]:
-        batches = self.train.batches(self.state["inducing"].cpu(), "Gram matrix")
+        batches = self._held.batches(self._held.wanted, "Gram matrix")
         return (rows for batch in batches for rows in self.margin_rows(batch))
 
     @cached_property

@@ -2,9 +2,10 @@
 
 from . import breakdown
 from .engine import Engine, summed
-from .index import ProjectedIndex
+from .fits import kept_in
+from .index import Index, index_folder
 from .neighbors import along, nearest
 from .queries import Queries, Target, Targets
-from .ranking import TopK
+from .ranking import Groups, TopK
 from .saving import described, named, restored
 from .term import Importance, Site, Term, alpha, fitted, slope

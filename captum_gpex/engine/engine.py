@@ -1,29 +1,26 @@
 """Multiplies blocks of queries with a stream of training features, within the memory budget."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from typing import Protocol
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
 
 from ..errors import NumericalError
 from ..gradients import Chunk, Features, Store, Trace, normalised
-from ..problem import Batch, Problem
+from ..problem import Batch, Problem, keys_of
 from ..tensors import require_finite
 from . import ranking
 from .queries import Queries
-from .ranking import TopK
+from .ranking import Chunks, Groups, TopK
+from .rescoring import rescored, shortlist_size
 from .term import Block, Direction, Site, Term, alpha, embed, visit
 
-
-class FeatureSource(Protocol):
-    """The training examples' features: from a pass, from memory or from an index."""
-
-    def __iter__(self) -> Iterator[Chunk]: ...
-
-    def project(self, block: Block) -> Block:
-        """Queries, in the space of those features."""
+if TYPE_CHECKING:
+    from .index import Index
 
 
 class Engine:
@@ -31,15 +28,31 @@ class Engine:
 
     Attributes:
         store: The training features `ψ(x_i, α_i)`, kept as far as the budget goes.
-        source: What queries are scored against: the store, or an index of it.
+        index: Their projections on disk, if there are any.
+        source: What queries are scored against: the one or the other.
     """
 
     def __init__(self, problem: Problem, terms: Sequence[Term]) -> None:
         self.problem = problem.limited(sum(term.kernel.example_bytes() for term in terms))
         self.terms, self.train, self.dtype = tuple(terms), self.problem.train, problem.dtype
         self.store = self.stored(self.embedding(alpha), "Scoring")
-        self.source: FeatureSource = self.store
+        self.source: Iterable[Chunk] = self.store
+        self.index: Index | None = None
         self.by_head: dict[int, Store] = {}  # unit features, for `neighbors`
+
+    @cached_property
+    def keys(self) -> Tensor:
+        """A hash of each training example, as it was when this was first asked for."""
+        return keys_of(self.train)
+
+    def adopting(self, old: Engine, places: Tensor) -> Self:
+        """Takes over the features that `old` kept of the examples that stood at these positions."""
+        ratio, kept = len(old.train) / len(self.train), places >= 0
+        positions = torch.full((len(old.train),), -1).index_put(
+            (places[kept],), kept.nonzero()[:, 0]
+        )
+        self.store.adopt(old.store, positions, [ratio**t.importance.is_mean for t in self.terms])
+        return self
 
     def embedding(self, direction: Direction) -> Callable[[Batch], Block]:
         """A function from a batch to `ψ(x, direction)` under each term."""
@@ -54,16 +67,30 @@ class Engine:
         return queries.batches(min(limit, self.train.batch_size))
 
     def answer(
-        self, queries: Queries, direction: Direction, k: int | None, largest: bool, aggregate: bool
+        self,
+        queries: Queries,
+        direction: Direction,
+        k: int | None,
+        largest: bool,
+        aggregate: bool = False,
+        groups: Groups | None = None,
     ) -> Tensor | TopK:
-        """The scores of all queries, or of their sum, by position in the training set."""
-        blocks = self.blocks(partial(self.batches, queries), self.embedding(direction), k)
+        """The scores of all queries, or of their sum, by index or by group."""
+        held = k and (3 * shortlist_size(k) if self.index else k)
+        held = held if groups is None else groups.size
+        blocks = self.blocks(partial(self.batches, queries), self.embedding(direction), held)
         results, count = [], 0
         for block in [summed(blocks)] if aggregate else blocks:
-            ranking.require_room(self.problem, count := count + len(block[0]), k)
-            block = self.source.project(self.prepared(block))
-            results.append(self.score(block, self.source, k, largest))
-        return ranking.join(results)
+            ranking.require_room(self.problem, count := count + len(block[0]), k, groups)
+            block = self.prepared(block)
+            results.append(self._answer(block, k, largest, groups))
+        result = ranking.join(results)
+        return ranking.indexed(result, self.train) if groups is None else result
+
+    def block_size(self, k: int | None) -> int:
+        """How many queries of the usual length the budget holds, each with `k` results."""
+        each = ranking.query_bytes(self.train, k) + sum(t.kernel.query_bytes() for t in self.terms)
+        return max(1, self.problem.budget.queries // each)
 
     def blocks(
         self,
@@ -75,8 +102,7 @@ class Engine:
 
         `batches(limit)` gives them in batches of at most `limit`.
         """
-        each = ranking.query_bytes(self.train, k) + sum(t.kernel.query_bytes() for t in self.terms)
-        limit = max(1, self.problem.budget.queries // each)
+        limit = self.block_size(k)
         pending: list[Block] = []
         count, longest = 0, 1.0  # rows are padded to the longest of their block
 
@@ -93,7 +119,7 @@ class Engine:
                     count, longest = 0, 1.0
                 pending.append(embedding(part))
                 count, longest = count + len(part), max(longest, cost)
-                _require_finite(pending[-1], part.indices, part.role)
+                require_finite_features(pending[-1], part.indices, part.role)
         yield flush()
 
     def prepared(self, block: Block) -> Block:
@@ -104,27 +130,46 @@ class Engine:
         self, block: Block, source: Iterable[Chunk], k: int | None = None, largest: bool = True
     ) -> Tensor | TopK:
         """All scores of a `prepared` block against training features, or the top `k`."""
-
-        def chunks() -> Iterator[tuple[Tensor, Tensor]]:
-            for positions, examples in source:
-                parts = (query.inner(features) for query, features in zip(block, examples))
-                scores = sum(parts, next(parts))
-                if not scores.abs().max() <= torch.finfo(self.dtype).max:
-                    _require_finite(examples, self.train.rows[positions], "training example")
-                    raise NumericalError(
-                        f"Scores overflow {self.dtype}. Scale the data, or use a float64 model."
-                    )
-                yield positions, scores
-
         if k is None:
-            return ranking.dense(chunks(), self.train, self.dtype)
-        return ranking.top(chunks(), self.train, k, largest, self.dtype)
+            return ranking.dense(self.products(block, source), self.train, self.dtype)
+        return ranking.top(self.products(block, source), self.train, k, largest, self.dtype)
+
+    def products(self, block: Block, source: Iterable[Chunk]) -> Chunks:
+        """The scores of a `prepared` block against each chunk of training features."""
+        for positions, examples in source:
+            parts = (query.inner(features) for query, features in zip(block, examples))
+            scores = sum(parts, next(parts))
+            if not scores.abs().max() <= torch.finfo(self.dtype).max:
+                require_finite_features(examples, self.train.rows[positions], "training example")
+                raise NumericalError(
+                    f"Scores overflow {self.dtype}. Scale the data, or use a float64 model."
+                )
+            yield positions, scores
+
+    def exactly(self, block: Block, positions: Tensor) -> Chunks:
+        """`products` with the examples at these positions, computed anew."""
+        batches, embedding = self.train.batches(positions, "Rescoring"), self.embedding(alpha)
+        return self.products(
+            block, ((self.train.positions(b.indices), embedding(b)) for b in batches)
+        )
 
     def own(self, batch: Batch) -> Tensor:
         """Each example's self-influence."""
         values = sum(visit(self.problem, self.terms, batch, _own))
         what = f"the self-influence of {batch.role} {{}}"
         return require_finite(values, batch.indices, what).to(self.dtype)  # type: ignore[arg-type]
+
+    def _answer(
+        self, block: Block, k: int | None, largest: bool, groups: Groups | None
+    ) -> Tensor | TopK:
+        if self.index is not None:
+            if k is not None and groups is None:
+                return rescored(self, self.index, block, k, largest)
+            block = self.index.project(block)
+        if groups is None:
+            return self.score(block, self.source, k, largest)
+        sums = ranking.grouped(self.products(block, self.source), self.train, groups).to(self.dtype)
+        return sums if k is None else TopK(*sums.topk(min(k, groups.size), 1, largest)[::-1])
 
 
 def summed(blocks: Iterable[Block]) -> Block:
@@ -147,7 +192,8 @@ def _own(at: Site, trace: Trace) -> Tensor:
     return (form(u + v) - form(u - v)) * a * b / 4  # the polarisation identity
 
 
-def _require_finite(block: Block, indices: Tensor, role: str) -> None:
+def require_finite_features(block: Block, indices: Tensor, role: str) -> None:
+    """Names the first example, and its layer, with NaN or infinity."""
     for features in block:
         sums = [t.sum().float() for factor in features.factors.values() for t in factor.tensors]
         if sums and not torch.stack(sums).sum().isfinite():

@@ -1,123 +1,230 @@
-"""Randomly projected training features in a file."""
+"""Projected training features in a folder of shards, found again by the examples' content."""
 
-import zlib
+from __future__ import annotations
+
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_128
 
 from ..errors import InputError, StorageError
-from ..gradients import Chunk, Combination, Factor, Features, Lookup, Outer, Store, Tied
-from ..problem import integer
-from ..storage.archive import atomic
-from ..storage.digest import bits
-from ..tensors import require_finite, seeded, turned, turned_both, wide
-from .engine import Engine
+from ..gradients import Chunk, Features
+from ..kernels.tangent import JacobianKernel
+from ..problem import matched, row_keys
+from ..problem.progress import bar
+from ..storage import archive, shards
+from ..storage.digest import digest
+from ..tensors import close
+from .engine import Engine, require_finite_features
+from .fits import FITS
+from .rows import Rows, fit_projection
+from .saving import described
+from .term import Block, alpha, visit
 
-_MAGIC = b"captum_gpex index "
+_PROJECTION = "captum_gpex.projection"
+_RELEASED = b"captum_gpex index "  # how an index began when it was one file
+_SHARD_BYTES, _SHARD_SECONDS = 2**23, 10  # after either, the rows so far are written
 
 
-class ProjectedIndex:
-    """Holds `L G Rᵀ` for each gradient matrix `G`, with random `L` and `R`.
+class _Part(NamedTuple):
+    """Those `rows` of a shard that stand for `positions` of this process, and their scales."""
 
-    Since `E[LᵀL] = I` and likewise for `R`, inner products are right in expectation. The file is a
-    128-byte header, one row of float32 per example, and a checksum that every reading verifies.
+    shard: shards.Shard
+    rows: Tensor
+    positions: Tensor
+    scales: Tensor
+
+
+def index_folder(path: str | PathLike) -> Path:
+    """The folder, made ready. Nothing that is no index gives way to it."""
+    folder = Path(path).absolute()
+    with suppress(FileNotFoundError, IsADirectoryError):  # another rank may have been first
+        if folder.is_file():
+            with open(folder, "rb") as file:
+                if _RELEASED.startswith(file.read(len(_RELEASED))):
+                    folder.unlink()
+    names = [each for each in folder.glob("*") if not each.name.startswith(".")]
+    own = any(each.match(own) for each in names for own in (_PROJECTION, shards.PATTERN, FITS))
+    if folder.is_file() or (names and not own):
+        raise InputError(f"{str(folder)!r} exists and is no index; choose another path.")
+    folder.mkdir(parents=True, exist_ok=True)
+    archive.sweep(folder)
+    return folder
+
+
+class Index:
+    """Brings a folder up to date with an engine, and then yields its rows.
+
+    A row is known by its example's content, so any subset or order of the examples finds theirs.
+    Every reading verifies a shard, and a damaged one is computed again.
+
+    Args:
+        model: The digest of the model's weights.
     """
 
-    def __init__(self, path: str | PathLike, rank: int, identity: str, engine: Engine) -> None:
-        self.problem, train, rank = engine.problem, engine.train, integer("rank", rank)
-        kernels = [term.kernel for term in engine.terms]
-        self.like = next(iter(kernels[0].sample.factors.values())).tensors[-1].new_empty(0)
-        self.sides = [
-            {name: self._sides(f"{i}{name}", shape, rank) for name, shape in kernel.shapes.items()}
-            for i, kernel in enumerate(kernels)
-        ]
-        self.width = self._rows([kernel.sample for kernel in kernels]).shape[1]
-        self.path = Path(f"{path}.{int(train.shard[0])}" if train.distributed else path).absolute()
-        self.header = (_MAGIC + f"2\n{identity} {rank}".encode()).ljust(128)
-        if not self._is_current():
-            self._write(engine.store)
+    def __init__(self, folder: Path, rank: int, model: str, engine: Engine) -> None:
+        self.folder, self.rank, self.model = folder, rank, model
+        self.problem, self.terms, self.train = engine.problem, engine.terms, engine.train
+        extra = [term.importance.by_position(self.train) for term in self.terms]
+        extra = [*{id(each): each for each in extra if each is not None}.values()]
+        self.keys = row_keys([engine.keys, *extra]) if extra else engine.keys
+        self.identity = digest([model, rank, self.problem.seed, *map(_identity, self.terms)])
+        if not self._open(engine, self._projection()):
+            self._open(engine, None)
 
     def __iter__(self) -> Iterator[Chunk]:
-        train, total = self.problem.train, xxh3_128(self.header)
-        size = max(1, min(train.batch_size, 2**22 // self.width))
-        with open(self.path, "rb") as file:
-            sound = file.read(len(self.header)) == self.header
-            for positions in train.shard.split(size):
-                rows = torch.empty(len(positions), self.width, dtype=torch.float32, device="cpu")
-                sound = sound and file.readinto(raw := bits(rows)) == rows.nbytes
-                if not (sound := sound and bool(rows.sum(1).isfinite().all())):
-                    break
-                total.update(raw)
-                yield positions, [Features.of(rows.to(self.like))]
-            if not sound or file.read(17) != total.digest():
-                raise StorageError(
-                    f"The index {str(self.path)!r} is damaged or was replaced; expected what was "
-                    "written for this fit. Call `use_index` again, which writes it anew."
-                )
+        size = max((part.shard.nbytes for part in self.parts), default=0)
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+        for part in bar("Searching the index", self.parts, unit="shard"):
+            for each, tensors in self._read(part, buffer):
+                if len(each.rows) < len(each.shard.notes["scales"][0]):
+                    tensors = {name: tensor[each.rows] for name, tensor in tensors.items()}
+                yield each.positions, self.rows.unpacked(tensors, each.scales)
 
-    def project(self, block: list[Features]) -> list[Features]:
-        """The projection of all terms' features, end to end."""
-        scale = torch.stack([f.scale.abs() for f in block]).amax(0).clamp(min=1e-300)
-        return [Features.of(self._rows([features * (1 / scale) for features in block])) * scale]
+    def project(self, block: Block) -> Block:
+        """Queries, in the space of the rows."""
+        return [features.as_query() for features in self.rows.of(block, "queries")]
 
-    def _rows(self, block: list[Features]) -> Tensor:
-        parts = []
-        for features, sides in zip(block, self.sides):
-            for name, (left, right, size) in sides.items():
-                if (factor := features.factors.get(name)) is None:
-                    parts.append(self.like.new_zeros(len(features), size))
-                else:
-                    projected = wide(_projected(factor, left, right).flatten(1))
-                    parts.append((projected * features.scale[:, None]).to(self.like))
-        return torch.cat(parts, 1)
+    def _projection(self) -> dict[str, Any] | None:
+        """What the folder holds, if it is sound and for these terms."""
+        with suppress(StorageError, FileNotFoundError):
+            content = archive.read(self.folder / _PROJECTION)
+            return content if content["identity"] == self.identity else None
+        return None
 
-    def _sides(self, name: str, shape: tuple[int, int], rank: int) -> tuple:
-        generator = seeded(zlib.crc32(f"{self.problem.seed}{name}".encode()))
-        height = min(shape[0], rank**2 // min(shape[1], rank))
-        width = min(shape[1], rank**2 // height)
+    def _open(self, engine: Engine, found: dict[str, Any] | None) -> bool:
+        """Computes what is missing. False if the stored rows are not what the terms now give."""
+        train, fresh = self.train, self.train.anywhere(found is None)
+        content: Any = (
+            {"identity": self.identity, "sides": fit_projection(engine, self.rank)}
+            if fresh
+            else found
+        )
+        self.rows = Rows(engine, self.rank, content["sides"])
+        self.tag = digest([self.identity, content["sides"]])
+        paths = sorted(self.folder.glob(shards.PATTERN))
+        known = [s for s in map(shards.opened, paths) if s and s.notes["tag"] == self.tag]
+        self._take(known, train.shard)
+        if train.anywhere(not self._is_true()):
+            if not fresh:
+                return False
+            self.parts, known = [], []
+        used = train.everywhere({part.shard.path.name for part in self.parts})
+        # A set that shares no example with the index is a pool, and leaves the rest as it is.
+        kept = set().union(*used) or {shard.path.name for shard in known}
+        for path in paths:
+            if path.name not in kept:
+                path.unlink(missing_ok=True)
+        if fresh:
+            archive.write(self.folder / _PROJECTION, content)
+        train.everywhere(None)  # so that no rank deletes what another is about to write
+        done = torch.cat([train.shard[:0], *(part.positions for part in self.parts)])
+        self._write(train.shard[~torch.isin(train.shard, done)])
+        self.parts.sort(key=lambda part: int(part.positions[0]))
+        scales = torch.zeros(len(self.terms), len(train.shard), dtype=torch.float64, device="cpu")
+        for part in self.parts:
+            scales[:, part.positions - train.shard[0]] = part.scales
+        self.scales = train.gather(scales, 1)
+        return True
 
-        def side(kept: int, full: int) -> Tensor | None:
-            if kept == full:
-                return None
-            orthonormal = torch.linalg.qr(torch.randn(full, kept, generator=generator)).Q
-            return (orthonormal.T * (full / kept) ** 0.5).to(self.like).contiguous()
+    def _take(self, known: list[shards.Shard], wanted: Tensor) -> None:
+        """Sets `parts` to the rows of these shards that stand for wanted positions."""
+        stored = [torch.tensor(shard.notes["keys"]) for shard in known]
+        places = matched(torch.cat([self.keys[:0], *stored]), self.keys)
+        places = torch.where(torch.isin(places, wanted), places, -1)
+        each = zip(known, places.split([len(keys) for keys in stored]))
+        self.parts = [self._part(shard, own) for shard, own in each if (own >= 0).any()]
 
-        return side(height, shape[0]), side(width, shape[1]), height * width
+    def _part(self, shard: shards.Shard, positions: Tensor) -> _Part:
+        rows = (positions >= 0).nonzero()[:, 0]
+        ratio = shard.notes["examples"] / len(self.train)
+        factors = [[ratio if term.importance.is_mean else 1] for term in self.terms]
+        scales, gains = (
+            torch.tensor(x, dtype=torch.float64) for x in (shard.notes["scales"], factors)
+        )
+        return _Part(shard, rows, positions[rows], scales[:, rows] * gains)
 
-    def _write(self, store: Store) -> None:
-        total, what = xxh3_128(self.header), "the features of training example {}"
-        with atomic(self.path) as temporary, open(temporary, "wb") as file:
-            file.write(self.header)
-            for positions, block in store:
-                indices = self.problem.train.rows[positions]
-                file.write(raw := bits(require_finite(self._rows(block).float(), indices, what)))
-                total.update(raw)
-            file.write(total.digest())
+    def _is_true(self) -> bool:
+        """Whether a few rows are as long as they would be now, under the user's loss and kernel."""
+        if not self.parts:
+            return True
+        positions = torch.cat([part.positions for part in self.parts])
+        chosen = torch.linspace(0, len(positions) - 1, min(5, len(positions))).long()
+        then = torch.cat([part.scales for part in self.parts], 1)[:, chosen]
+        now = [[f.scale for f in block] for _, block in self._computed(positions[chosen])]
+        return all(close(torch.cat(a).cpu(), b, 0.02) for a, b in zip(zip(*now), then))
 
-    def _is_current(self) -> bool:
-        if not self.path.exists():
-            return False
-        with open(self.path, "rb") as file:
-            if not _MAGIC.startswith(file.read(len(_MAGIC))):
-                raise InputError(f"{str(self.path)!r} exists and is no index; choose another path.")
-        with suppress(StorageError):
-            return all(True for _ in self)
-        return False
+    def _computed(self, positions: Tensor) -> Iterator[Chunk]:
+        for batch in self.train.batches(positions, "Indexing"):
+            block = visit(self.problem, self.terms, batch, lambda at, t: t.features(alpha(at)))
+            rows = self.rows.of(block, "examples")
+            if not sum(features.scale.sum() for features in rows).isfinite():  # type: ignore[union-attr]
+                require_finite_features(block, batch.indices, batch.role)
+            yield self.train.positions(batch.indices), rows
+
+    def _write(self, positions: Tensor) -> None:
+        """Adds the rows at these positions. Examples of like size share a pass, to pad less."""
+        if len(positions) and not self.train.is_even:
+            positions = positions[self.train.sizes(positions).argsort(stable=True)]
+        limit, pending = min(_SHARD_BYTES, self.problem.budget.batch // 8), list[Chunk]()
+        size, since = 0, time.monotonic()
+        try:
+            for chunk in self._computed(positions):
+                pending.append(chunk)
+                size += sum(features.nbytes for features in chunk[1]) // 2
+                if size > limit or time.monotonic() > since + _SHARD_SECONDS:
+                    self._flush(pending)
+                    size, since = 0, time.monotonic()
+        finally:
+            self._flush(pending)
+
+    def _flush(self, pending: list[Chunk]) -> None:
+        if not pending:
+            return
+        positions = torch.cat([positions for positions, _ in pending])
+        block = [*map(Features.concatenate, zip(*(block for _, block in pending)))]
+        pending.clear()
+        notes = {
+            "tag": self.tag,
+            "examples": len(self.train),
+            "keys": self.keys[positions].tolist(),
+        }
+        notes["scales"] = [features.scale.tolist() for features in block]
+        shard = shards.write(self.folder, notes, self.rows.packed(block))
+        self.parts.append(self._part(shard, positions))
+
+    def _read(self, part: _Part, buffer: Tensor, mend: bool = True) -> Iterator[tuple[_Part, Any]]:
+        if (tensors := part.shard.read(buffer)) is not None:
+            yield part, tensors
+            return
+        content = self._projection()
+        if not (mend and content and digest([self.identity, content["sides"]]) == self.tag):
+            raise StorageError(
+                f"The index {str(self.folder)!r} is damaged or was replaced; expected what was "
+                "written for this fit. Call `use_index` again, which mends it."
+            )
+        others, self.parts = [each for each in self.parts if each is not part], []
+        part.shard.path.unlink(missing_ok=True)
+        try:
+            self._write(part.positions)
+        except BaseException:
+            self.parts = [*others, part]
+            raise
+        mended, self.parts = self.parts, others + self.parts
+        for each in mended:
+            yield from self._read(each, buffer, mend=False)
 
 
-def _projected(factor: Factor, left: Tensor | None, right: Tensor | None) -> Tensor:
-    if isinstance(factor, Combination):
-        own, rows = (_projected(part, left, right) for part in (factor.own, factor.rows))
-        return own + torch.tensordot(factor.weights, rows, 1)
-    if isinstance(factor, Tied):
-        return _projected(factor.head, left, right) + _projected(factor.table, left, right)
-    if isinstance(factor, Outer):
-        return Outer(turned(factor.left, left), turned(factor.right, right)).dense()
-    if isinstance(factor, Lookup) and left is not None:
-        return Outer(left.T[factor.index], turned(factor.values, right)).dense()
-    return turned_both(factor.dense(), left, right)
+def _identity(term: Any) -> list[Any]:
+    """What a term's rows depend on beside the examples. A curvature acts on the queries alone."""
+    saved = described(term)
+    kernel, fields = saved["kernel"], saved["importance"]["fields"]
+    state = {} if isinstance(term.kernel, JacobianKernel) else kernel["state"]
+    fields = {name: value for name, value in fields.items() if not isinstance(value, Tensor)}
+    named = (sorted(each.items()) for each in (saved["weights"], kernel["settings"], state, fields))
+    return [kernel["class"], saved["importance"]["class"], *named]

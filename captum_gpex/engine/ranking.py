@@ -1,20 +1,44 @@
 """Gathers chunks of scores into a dense matrix or a running top k."""
 
 from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from captum.influence._utils.common import KMostInfluentialResults as TopK
 from torch import Tensor
 
+from ..errors import InputError
 from ..problem import Problem, TrainSet, integer
 
 type Chunks = Iterable[tuple[Tensor, Tensor]]  # positions in the training set, and (queries, those)
 
 
-def require_room(problem: Problem, queries: int, k: int | None) -> None:
+class Groups(NamedTuple):
+    """The column of the result that each position adds to, and how many there are."""
+
+    columns: Tensor
+    size: int
+
+    @classmethod
+    def of(cls, ids: Any, train: TrainSet) -> Self:
+        """From an id for each index. The columns are the distinct ids, in sorted order."""
+        ids = np.asarray(ids.cpu() if isinstance(ids, Tensor) else list(ids))
+        if ids.shape != (len(train.dataset),) or ids.dtype == object or (ids != ids).any():
+            raise InputError(
+                f"groups has the shape {ids.shape} and the type {ids.dtype}; expected a number or a "
+                f"string for each of the {len(train.dataset):,} training examples, none missing."
+            )
+        distinct, columns = np.unique(ids, return_inverse=True)
+        return cls(torch.from_numpy(columns)[train.rows], len(distinct))
+
+
+def require_room(
+    problem: Problem, queries: int, k: int | None, groups: Groups | None = None
+) -> None:
     """Refuses a wrong `k`, and a result that is larger than the budget."""
-    train = problem.train
-    columns = len(train.dataset) if k is None else min(integer("k", k), len(train))
+    columns = len(problem.train.dataset) if groups is None else groups.size
+    columns = columns if k is None else min(integer("k", k), columns)
     size = queries * columns * (problem.dtype.itemsize + (0 if k is None else 8))
     remedy = "Pass `k=` for the top few only, or fewer queries at a time"
     problem.budget.require(size, f"{queries:,} × {columns:,} scores", remedy)
@@ -34,13 +58,25 @@ def query_bytes(train: TrainSet, k: int | None) -> int:
 
 def dense(chunks: Chunks, train: TrainSet, dtype: torch.dtype) -> Tensor:
     """All scores, (queries, training examples)."""
-    result, start = None, 0
-    for _, scores in chunks:
+    result: Any = None
+    for positions, scores in chunks:
         if result is None:
             result = scores.new_empty(len(scores), len(train.shard), dtype=dtype)
-        result[:, start : start + scores.shape[1]] = scores
-        start += scores.shape[1]
-    return train.gather(result, 1)  # type: ignore[arg-type]
+        places = positions - train.shard[0]
+        if bool((places.diff() == 1).all()):
+            result[:, int(places[0]) : int(places[-1]) + 1] = scores
+        else:
+            result.index_copy_(1, places.to(result.device), scores.to(dtype))
+    return train.gather(result, 1)
+
+
+def grouped(chunks: Chunks, train: TrainSet, groups: Groups) -> Tensor:
+    """The sums of the scores in each group, (queries, groups)."""
+    result: Any = None
+    for positions, scores in chunks:
+        result = scores.new_zeros(len(scores), groups.size) if result is None else result
+        result.index_add_(1, groups.columns[positions].to(scores.device), scores)
+    return train.total(result)
 
 
 def top(chunks: Chunks, train: TrainSet, k: int, largest: bool, dtype: torch.dtype) -> TopK:

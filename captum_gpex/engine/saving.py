@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ..errors import InputError
 from ..kernels import Kernel
 from ..problem import Problem
 from ..storage.archive import class_name
-from ..tensors import wide
+from .fits import placed
 from .term import Importance, Term
 
 
@@ -34,17 +31,11 @@ def restored(problem: Problem, kernel: Kernel, saved: list[dict[str, Any]]) -> l
     given = [(class_name(part), scale) for part, scale in parts]
     if given != (wanted := [(each["kernel"]["class"], each["scale"]) for each in saved]):
         raise InputError(f"`kernel` has the terms {given}; pass the one that was saved: {wanted}.")
-    like, terms = torch.empty(0, device=problem.network.device), []
-
-    def placed(values: dict[str, Any]) -> dict[str, Any]:
-        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        homes = {torch.float64: wide(like).device, torch.int64: torch.device("cpu")}
-        return values | {k: t.to(homes.get(t.dtype, like.device)) for k, t in tensors.items()}
-
+    device, terms = problem.network.device, []
     for (part, scale), each in zip(parts, saved):
-        part.restore(placed(each["kernel"]["state"]))
+        part.restore(placed(each["kernel"]["state"], device))
         kind = named(Importance, each["importance"]["class"], "fit it again")
-        terms.append(Term(part, kind(**placed(each["importance"]["fields"])), scale))
+        terms.append(Term(part, kind(**placed(each["importance"]["fields"], device)), scale))
     return terms
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from torch import Tensor
 
+from ..errors import InputError
 from ..gradients import Features, Trace
 from ..kernels import Kernel
-from ..problem import Batch, Problem
+from ..problem import Batch, Problem, TrainSet
+from .fits import fit_of
 
 type Block = list[Features]  # the same examples under each term
 type Direction = Callable[[Site], Tensor]  # a vector in output space for each example
@@ -18,7 +21,15 @@ type Direction = Callable[[Site], Tensor]  # a vector in output space for each e
 
 @dataclass(frozen=True, eq=False)
 class Importance(ABC):
-    """`α`, and the `s` that goes with it. Its fields are saved, so they are numbers or tensors."""
+    """`α`, and the `s` that goes with it. Its fields are saved, so they are numbers or tensors.
+
+    Attributes:
+        is_mean: Whether `α` has the factor `1 / n`.
+        positional: The field that has an entry for each training example, if one does.
+    """
+
+    is_mean: ClassVar[bool] = True
+    positional: ClassVar[str | None] = None
 
     @abstractmethod
     def alpha(self, at: Site) -> Tensor:
@@ -33,6 +44,22 @@ class Importance(ABC):
         if at.problem.test_loss_fn is not None:
             return at.final.slope(), at.final.descent() / len(at.problem.train)
         return (both := self.slope(at) / len(at.problem.train) ** 0.5), both
+
+    def by_position(self, train: TrainSet) -> Tensor | None:
+        """What each example's `α` depends on beside the example itself."""
+        return None if self.positional is None else getattr(self, self.positional)
+
+    def carried(self, train: TrainSet, places: Tensor) -> Self:
+        """The same for a set whose examples stood at these positions of `train`, or −1 if new."""
+        if (values := self.by_position(train)) is None:
+            return self
+        if (new := (places < 0).nonzero()[:, 0]).numel():
+            raise InputError(
+                f"{len(new):,} examples are new or changed, the first at position {int(new[0])}, "
+                "and training left no record of them; expected a copy of the set with some left "
+                "out. Use `recommended` or `TargetDerivative`, which need no record."
+            )
+        return replace(self, **{str(self.positional): values[places]})
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +105,7 @@ def fitted(problem: Problem, kernel: Kernel, importance: Importance) -> tuple[Te
     """A term for each part of the kernel. Binding shows faults, so it comes before any fit."""
     parts = [(part.bind(where), scale) for part, where, scale in kernel.parts(problem)]
     for part, _ in parts:
-        part.restore(part.fit())
+        part.restore(fit_of(part))
     return tuple(Term(part, importance, scale) for part, scale in parts)
 
 

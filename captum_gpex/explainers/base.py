@@ -1,9 +1,11 @@
 """The base of every explainer: `score(x, i) = s(x)ᵀ K(x, x_i) α_i`, at any size."""
 
+import copy
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from typing import Any, Self
 
@@ -14,13 +16,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..engine import (
     Engine,
-    ProjectedIndex,
+    Groups,
+    Index,
     Queries,
     Target,
     Targets,
     TopK,
     breakdown,
     described,
+    index_folder,
+    kept_in,
     nearest,
     ranking,
     slope,
@@ -36,7 +41,10 @@ from ..problem import (
     Problem,
     TrainSet,
     device_of,
+    integer,
     isolated,
+    keys_of,
+    matched,
     pose,
     state_of,
     unwrap,
@@ -108,6 +116,8 @@ class Explainer(DataInfluence):
         proponents: bool = True,
         show_progress: bool | None = None,
         aggregate: bool = False,
+        *,
+        groups: Any = None,
     ) -> Tensor | TopK:
         """How much each training example lowers each query's loss.
 
@@ -117,18 +127,20 @@ class Explainer(DataInfluence):
             proponents: With `k`: the most positive scores, or if False the most negative.
             show_progress: Draw a bar for each pass. By default once the call takes a few seconds.
             aggregate: Sum over the queries, as if they were one.
+            groups: An id for each training example. Scores are summed over those that share one,
+                and the result's columns and indices follow the distinct ids in sorted order.
 
         Returns:
             Scores (queries, training examples), or `(indices, influence_scores)` (queries, k).
         """
         with self._session(show_progress) as problem:
             queries = Queries(problem, inputs, labelled=True)
-            ranking.require_room(problem, 1 if aggregate else queries.count, k)
+            groups = None if groups is None else Groups.of(groups, problem.train)
+            ranking.require_room(problem, 1 if aggregate else queries.count, k, groups)
             engine = self._fitted(
                 problem, queries, None if problem.network.layer else problem.slope
             )
-            found = engine.answer(queries, slope, k, proponents, aggregate)
-            return ranking.indexed(found, problem.train)
+            return engine.answer(queries, slope, k, proponents, aggregate, groups)
 
     def attribute(
         self,
@@ -161,10 +173,9 @@ class Explainer(DataInfluence):
                 s = wanted.one_hot(batch, outputs)
                 return s if contrast is None else s - rival.one_hot(batch, outputs)
 
-            found = self._fitted(problem, queries, direction).answer(
-                queries, lambda at: direction(at.batch, at.final.outputs), k, proponents, False
+            return self._fitted(problem, queries, direction).answer(
+                queries, lambda at: direction(at.batch, at.final.outputs), k, proponents
             )
-            return ranking.indexed(found, problem.train)
 
     def self_influence(self, inputs: Any = None, show_progress: bool | None = None) -> Tensor:
         """Each training example's `influence` on itself. High values point at wrong labels.
@@ -224,19 +235,52 @@ class Explainer(DataInfluence):
     def use_index(
         self, path: str | PathLike, rank: int = 64, show_progress: bool | None = None
     ) -> Self:
-        """Answers `influence` and `attribute` from randomly projected features on disk.
+        """Answers `influence` and `attribute` from projected features on disk.
 
-        Queries then run no pass over a training set whose features exceed the budget. Scores
-        become estimates: unbiased, with an error that falls as `rank` rises.
+        Queries then run no pass over the training set. With `k`, the index's best candidates are
+        scored again exactly. Other scores are unbiased estimates, better at a higher `rank`.
 
         Args:
-            path: The index file. One that was written for this very fit is reused.
+            path: A folder. What it holds for this explainer is reused, and the rest is computed.
             rank: Each parameter's gradient is projected to at most `rank` × `rank` numbers.
-            show_progress: Draw a bar while writing.
+            show_progress: As in `influence`.
         """
+        rank = integer("rank", rank)
         with self._session(show_progress, thorough=True) as problem:
-            engine = self._fitted(problem)
-            engine.source = ProjectedIndex(path, rank, digest(self._description(engine)), engine)
+            folder = index_folder(path)
+            if self._engine is None:
+                own = self._stamp[0], self.seed, self.memory_budget, self._loss_samples(problem)
+                with kept_in(folder, [*own, keys := keys_of(problem.train)]):
+                    self._fitted(problem).keys = keys
+            engine: Any = self._engine
+            engine.source = engine.index = Index(folder, rank, self._stamp[0], engine)
+        return self
+
+    def update(
+        self, train_dataset: Dataset | DataLoader, show_progress: bool | None = None
+    ) -> Self:
+        """Moves to a training set with examples added, removed, reordered or relabelled.
+
+        The kernel's fit stays, and only the changed examples' features are computed. A data set
+        without a loader gets the collator that the old one had.
+        """
+        with self._lock, isolated(device_of(self.model), show_progress):
+            if self._engine is None:
+                with self._session(show_progress) as problem:
+                    self._fitted(problem)
+            old: Any = self._engine
+            if self._model_stamp() != self._stamp:
+                raise StaleError(
+                    "The model changed after `fit`, so nothing can stay. Call `fit()`."
+                )
+            other = copy.copy(self)  # an error leaves this explainer as it was
+            other.train_dataset = old.train.like(train_dataset)
+            problem = other._pose()
+            try:
+                other._engine = other._moved(old, problem)
+            finally:
+                problem.train.workers.release()
+            vars(self).update(vars(other), _lock=self._lock)
         return self
 
     def save(self, path: str | PathLike) -> None:
@@ -266,6 +310,28 @@ class Explainer(DataInfluence):
         budget = Budget(self.memory_budget, device_of(self.model))
         return pose(Network(self.model, layer), train, budget, seed=self.seed, **fields)
 
+    def _moved(self, old: Engine, problem: Problem) -> Engine:
+        new = Engine(problem, [replace(t, kernel=t.kernel.moved(problem)) for t in old.terms])
+        known = "keys" in vars(old) or old.train.is_unchanged(thorough=True)
+        places = matched(new.keys, old.keys if known else new.keys[:0])
+        engine = self._updated(old, new, places)
+        engine.keys = new.keys
+        if old.index is not None:
+            index = Index(old.index.folder, old.index.rank, self._stamp[0], engine)
+            engine.source = engine.index = index
+        return engine
+
+    def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
+        """The engine after `update`, given one with the `old` importances on the `new` problem.
+
+        `places` has the old position of each example, or −1.
+        """
+        terms = [replace(t, importance=t.importance.carried(old.train, places)) for t in new.terms]
+        return Engine(new.problem, terms).adopting(old, places)
+
+    def _model_stamp(self) -> tuple:
+        return digest([*state_of(self.model).values()]), device_of(self.model)
+
     def _loss_name(self) -> str:
         """For `repr`: the training loss, once a fit has settled it."""
         problem = self._engine and self._engine.problem
@@ -288,12 +354,12 @@ class Explainer(DataInfluence):
             renew: After a change, fit anew rather than refuse.
         """
         with self._lock, isolated(device_of(self.model), show_progress):
-            stamp = digest([*state_of(self.model).values()]), device_of(self.model)
+            stamp = self._model_stamp()
             if self._engine is not None and not self._is_current(self._engine, stamp, thorough):
                 if not renew:
                     raise StaleError(
                         "The model or the training data changed after `fit`; expected them as "
-                        "they were. Call `fit()` again, or put them back."
+                        "they were. Call `fit()` again, `update` with the data, or put them back."
                     )
                 self._engine = None
             problem = self._pose() if self._engine is None else self._engine.problem

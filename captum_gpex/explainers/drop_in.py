@@ -31,6 +31,8 @@ class AssertedError(InputError, AssertionError):
 class Gradient(Importance):
     """Minus the loss gradient at the term's own weights, for queries too."""
 
+    is_mean = False
+
     def alpha(self, at: Site) -> Tensor:
         return at.descent()
 
@@ -105,6 +107,13 @@ class DropIn(Explainer):
                 self._given(inputs), k, proponents, False, aggregate, **options
             )
 
+    def update(self, *arguments: Any, **options: Any) -> Self:
+        """As `Explainer.update`."""
+        with self._lock:
+            super().update(*arguments, **options)
+            self._fitted_to = self._sources()
+        return self
+
     def _influence(self, inputs: Any, show_progress: bool = False) -> Any:
         return self.influence(inputs, None, True, show_progress)
 
@@ -133,7 +142,8 @@ class DropIn(Explainer):
         with self._session() as problem:
             engine = self._fitted(problem)
             if inputs is None:
-                blocks: Any = (block for _, block in engine.store)
+                positions: list[Tensor] = []
+                blocks: Any = (positions.append(at) or block for at, block in engine.store)  # type: ignore[func-returns-value]
             else:
                 queries = Queries(problem, self._given(inputs), labelled=True)
                 width = sum(math.prod(s) for t in engine.terms for s in t.kernel.shapes.values())
@@ -145,7 +155,8 @@ class DropIn(Explainer):
                 for block in ([summed(blocks)] if aggregate else blocks)
             ]
             if inputs is None:
-                return engine.train.indexed(engine.train.gather(torch.cat(parts)).T).T
+                ordered = torch.cat(parts)[torch.cat(positions).argsort()]
+                return engine.train.indexed(engine.train.gather(ordered).T).T
             return torch.cat(parts)
 
     @contextmanager

@@ -24,6 +24,7 @@ class Dual(Importance):
     `offset` is that of a regression whose outputs lie far from zero.
     """
 
+    is_mean, positional = False, "values"
     values: Tensor
     weights: Tensor
     offset: Tensor | None = None
@@ -65,8 +66,16 @@ class SurrogateDerivative(KernelMachine):
 
     def _build(self, problem: Problem) -> Engine:
         require_surrogate(problem)
-        link, centre = problem.objective.link, None
-        engine = Engine(problem, fitted(problem, self.kernel, Descent()))
+        return self._solved(Engine(problem, fitted(problem, self.kernel, Descent())))
+
+    def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
+        require_surrogate(new.problem)
+        return self._solved(
+            Engine(new.problem, [replace(t, importance=Descent()) for t in new.terms])
+        )
+
+    def _solved(self, engine: Engine) -> Engine:
+        problem, link, centre = engine.problem, engine.problem.objective.link, None
         matrix, train = KernelMatrix(engine), engine.train
         offset = torch.zeros_like(matrix.targets)
         if _is_linearised(engine):

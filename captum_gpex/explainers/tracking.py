@@ -1,6 +1,6 @@
 """The tracking representer: each example's loss gradients, summed over training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..engine import Engine, Importance, Site, fitted
+from ..engine import Engine, Importance, Site, Term, fitted
 from ..errors import InputError
 from ..kernels import Kernel
 from ..problem import (
@@ -34,6 +34,8 @@ from .target import Descent
 
 @dataclass(frozen=True, eq=False)
 class _Recorded(Importance):
+    is_mean = False
+
     def own(self, at: Site) -> tuple[Tensor, Tensor]:
         return super().own(at) if at.batch.role == "query" else (self.slope(at), self.alpha(at))
 
@@ -42,6 +44,7 @@ class _Recorded(Importance):
 class Tracked(_Recorded):
     """`α` by position, as it was recorded."""
 
+    positional = "values"
     values: Tensor
 
     def alpha(self, at: Site) -> Tensor:
@@ -63,6 +66,7 @@ class Replayed(_Recorded):
     With `sizes`, each example's is scaled so that its entries' magnitudes sum to its size.
     """
 
+    positional = "sizes"
     weights: list[Weights]
     rates: list[float]
     sizes: Tensor | None = None
@@ -161,9 +165,16 @@ class TrackingRepresenter(Explainer):
                 )
         if self._fits_surrogate:
             require_surrogate(problem)
-        engine = Engine(problem, fitted(problem, self.kernel, Descent()))
-        importance = self._source(engine)
-        return Engine(problem, [replace(term, importance=importance) for term in engine.terms])
+        return self._sourced(problem, fitted(problem, self.kernel, Descent()))
+
+    def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
+        if self._source is None or self.tracker is not None:
+            return super()._updated(old, new, places)
+        return self._sourced(new.problem, [replace(t, importance=Descent()) for t in new.terms])
+
+    def _sourced(self, problem: Problem, terms: Sequence[Term]) -> Engine:
+        importance = self._source(Engine(problem, terms))  # type: ignore[misc]
+        return Engine(problem, [replace(term, importance=importance) for term in terms])
 
 
 def _recorded(tracker: Tracker, engine: Engine) -> Importance:

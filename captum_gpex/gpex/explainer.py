@@ -27,6 +27,7 @@ from .training import Training, varying
 class Observed(Importance):
     """The explained outputs of the `inducing` examples, by index or all, and zero for the rest."""
 
+    is_mean = False
     inducing: Tensor | None
 
     def alpha(self, at: Site) -> Tensor:
@@ -44,6 +45,9 @@ class Observed(Importance):
 
     def own(self, at: Site) -> tuple[Tensor, Tensor]:
         return (both := self.slope(at) / len(at.problem.train) ** 0.5), both
+
+    def by_position(self, train: TrainSet) -> Tensor | None:
+        return None if self.inducing is None else self.marks(train.rows)
 
     def marks(self, indices: Tensor) -> Tensor:
         """Which of these examples are inducing ones."""
@@ -189,7 +193,23 @@ class GPEX(KernelMachine):
             raise InputError("The loader's sampler gives none of `inducing`; choose some it gives.")
         kernel: Any = self.kernel.whitened().bind(problem)
         kernel.restore(learn(kernel, marked.nonzero()[:, 0], self.training))
-        engine, dim = Engine(problem, [Term(kernel, importance)]), kernel.shapes["heads"][1]
+        return self._conditioned(problem, kernel, marked)
+
+    def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
+        """The mapping stays, and the posterior is that of the new examples."""
+        marked = Observed(self.inducing).marks(old.train.rows)[places]
+        if self.inducing is not None:
+            self.inducing = new.train.rows[marked := marked & (places >= 0)]
+        if not marked.any():
+            raise InputError("The new set has none of `inducing`; pass a copy that keeps some.")
+        self.kernel = self._new_kernel()
+        kernel = self.kernel.whitened().bind(new.problem)
+        kernel.restore(old.terms[0].kernel.state)
+        return self._conditioned(new.problem, kernel, marked)
+
+    def _conditioned(self, problem: Problem, kernel: Any, marked: Tensor) -> Engine:
+        engine = Engine(problem, [Term(kernel, Observed(self.inducing))])
+        train, dim = problem.train, kernel.shapes["heads"][1]
         posterior = LowRankPosterior.empty(kernel.heads, dim, self.noise, problem.network.device)
         posterior = LowRankPosterior(posterior.outer, posterior.moment, self.noise)
         top = torch.full_like(posterior.moment[:, :1].T, -torch.inf).repeat(2, 1)

@@ -1,23 +1,26 @@
 """Training-set features, kept while the memory budget lasts and recomputed beyond it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 from weakref import WeakMethod
 
+import torch
 from torch import Tensor
 
-from ..problem import Batch, Budget, TrainSet
+from ..problem import Batch, Budget
 from .features import Features
 
 type Chunk = tuple[Tensor, list[Features]]  # positions in the training set, and their features
 
 
 class Store:
-    """Yields `(positions, compute(batch))` over a training set, as often as asked.
+    """Yields `(positions, compute(batch))` over a training set, as often as asked, and in any order.
 
     Args:
-        train: The training set.
+        train: A `TrainSet`, or what has its `batches` and `positions`.
         compute: Makes features from a batch.
         budget: Pays for what is kept.
         task: The title of the progress bar.
@@ -26,7 +29,7 @@ class Store:
 
     def __init__(
         self,
-        train: TrainSet,
+        train: Any,
         compute: Callable[[Batch], Iterable[Features]],
         budget: Budget,
         task: str,
@@ -40,9 +43,19 @@ class Store:
     def __iter__(self) -> Iterator[Chunk]:
         return chain(self._kept, self._fresh(self._rest))
 
-    def project(self, block: list[Features]) -> list[Features]:
-        """Queries need no projection to meet these features."""
-        return block
+    def adopt(self, other: Store, positions: Tensor, factors: list[float]) -> None:
+        """Takes over what another store kept, with each term times a factor.
+
+        `positions` says where each of the other's examples now stands, or is −1.
+        """
+        wanted = torch.isin(positions, self._rest)
+        for old, block in other._kept:
+            if (used := wanted[old]).any():
+                block = [(f if used.all() else f[used]) * gain for f, gain in zip(block, factors)]
+                if self._budget.reserve(sum(each.nbytes for each in block)):
+                    self._kept.append((positions[old][used], block))
+        done = torch.cat([self._rest[:0], *(positions for positions, _ in self._kept)])
+        self._rest = self._rest[~torch.isin(self._rest, done)]
 
     def fill(self) -> None:
         """Computes as much as can be kept."""

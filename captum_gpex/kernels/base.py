@@ -44,6 +44,8 @@ class Kernel(ABC):
 
     context: Problem
     state: State
+    fits_data = False  # whether `fit` is worth keeping on disk, and all that it sets is its result
+    _unbound: Kernel
 
     @abstractmethod
     def features(self, batch: Batch, v: Tensor) -> Tensor | Mapping[str, Tensor] | Features:
@@ -126,7 +128,14 @@ class Kernel(ABC):
         bound = copy.copy(self)
         vars(bound).pop("sample", None)
         vars(bound).update(problem.network.twin.counterparts(vars(self)), context=problem)
+        bound._unbound = self
         return bound
+
+    def moved(self, problem: Problem) -> Kernel:
+        """A fitted kernel, with the same fit, on another training set."""
+        other = self._unbound.bind(problem.at(self.context.network.weights))
+        other.restore(self.state)
+        return other
 
     @cached_property
     def sample(self) -> Features:

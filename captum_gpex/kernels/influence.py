@@ -9,8 +9,8 @@ from torch import Tensor
 from ..curvature import CURVATURES, Curvature, choose
 from ..errors import InputError
 from ..gradients import Features
-from ..problem import Checkpoints, Layer, Temperature, check_temperature, positive
-from .base import State
+from ..problem import Checkpoints, Layer, Problem, Temperature, check_temperature, positive
+from .base import Kernel, State
 from .tangent import NTK
 
 
@@ -31,6 +31,7 @@ class Influence(NTK):
     """
 
     solver: Curvature
+    fits_data = True
 
     def __init__(
         self,
@@ -48,9 +49,19 @@ class Influence(NTK):
         self.curvature, self.temperature = curvature, check_temperature(temperature)
         self.damping = None if damping is None else positive("damping", damping, " or None")
 
-    def fit(self) -> State:
+    def bind(self, problem: Problem) -> Kernel:
+        bound: Any = super().bind(problem)
         if self.curvature == "auto":
-            self.curvature = choose(self.context, self.jacobian, self.damping)
+            bound.curvature = choose(problem, bound.jacobian, self.damping)
+        return bound
+
+    def moved(self, problem: Problem) -> Kernel:
+        other: Any = self._unbound.bind(problem.at(self.context.network.weights))
+        other.curvature = self.curvature
+        other.restore(self.state | self.solver.detached())
+        return other
+
+    def fit(self) -> State:
         temperature = self.context.temperature(self.temperature)
         self.solver = self._solver(temperature)
         return {

@@ -14,6 +14,7 @@ from .checkpoints import (
 from .collation import Collation
 from .data import TrainSet
 from .isolation import eager, explaining, isolated, seeded_globally, training
+from .keys import keys_of, matched, row_keys
 from .network import (
     Layer,
     Network,

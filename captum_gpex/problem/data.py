@@ -23,7 +23,7 @@ from ..errors import InputError
 from ..storage.digest import digest
 from ..tensors import seeded
 from .arguments import integer
-from .batch import Batch, read_batch
+from .batch import Batch, map_tensors, read_batch
 from .collation import Collation, size_of_row
 from .progress import bar
 from .samplers import sampled_rows
@@ -105,6 +105,12 @@ class TrainSet:
         other.batch_size = max(1, min(self.batch_size, batch_size))
         return other
 
+    def like(self, data: Dataset | DataLoader) -> Dataset | DataLoader:
+        """Other data, under this set's collator unless it brings its own loader."""
+        if isinstance(data, DataLoader) or self.loader is None or self.collate.given is None:
+            return data
+        return DataLoader(data, collate_fn=self.loader.collate_fn)
+
     def read(self, positions: Tensor) -> Batch:
         """The examples at these positions, as one batch. It may share the data set's memory."""
         indices = self.rows[positions]
@@ -115,6 +121,10 @@ class TrainSet:
         if torch.equal(at, torch.arange(first, first + len(at))):
             return self._batch([c[first : first + len(at)] for c in self._columns], indices)
         return self._batch([c.index_select(0, at.to(c.device)) for c in self._columns], indices)
+
+    def singles(self, positions: Tensor) -> Iterator[Any]:
+        """Each of these examples, as its collator gives it alone."""
+        return (self.collate([row]) for row in self._rows(self.rows[positions]))
 
     def sizes(self, positions: Tensor) -> Tensor:
         """How many numbers or characters these examples hold, before collation."""
@@ -212,9 +222,22 @@ class TrainSet:
         """Every shard's part of a result, joined in order along `dim`."""
         if not self.distributed:
             return tensor
-        parts: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(parts, tensor.cpu())
-        return torch.cat(parts, dim).to(tensor.device)
+        return torch.cat(self.everywhere(tensor.cpu()), dim).to(tensor.device)
+
+    def everywhere[T](self, value: T) -> list[T]:
+        """Every rank's value. Each waits here for the others."""
+        parts: list[Any] = [value] * self.ranks
+        if self.distributed:
+            dist.all_gather_object(parts, value)
+        return parts
+
+    def anywhere(self, flag: bool) -> bool:
+        """Whether it holds on any rank."""
+        return any(self.everywhere(flag))
+
+    def first[T](self, value: T) -> T:
+        """The first rank's value. Tensors in it come back on the CPU."""
+        return self.everywhere(map_tensors(Tensor.cpu, value))[0]
 
     def watch(self) -> None:
         """From now on, remembers a digest of the batch in which each example is first read."""

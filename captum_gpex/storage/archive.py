@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
+import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -19,6 +22,7 @@ from .digest import digest
 
 FORMAT = 2
 _KEY = "captum_gpex"
+_PARTIAL = f".{_KEY}.partial."  # how the name of a folder begins in which a file is written
 
 
 def class_name(instance: object) -> str:
@@ -31,6 +35,8 @@ def write(path: str | os.PathLike, content: Mapping[str, Any], durable: bool = T
     """Writes nested mappings and lists of JSON values and tensors. A cache needs no `durable`."""
     text, tensors = _encode(content)
     metadata = {_KEY: str(FORMAT), "content": text, "xxh3": _digest(text, tensors)}
+    if durable:
+        sweep(Path(path).parent)
     with atomic(Path(path), durable) as temporary:
         save_file(tensors, temporary, metadata)
 
@@ -62,19 +68,30 @@ def read(path: str | os.PathLike) -> dict[str, Any]:
 @contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     """A path to write to. It replaces `path` in one step, and only if the block completes."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    work = path.with_name(_PARTIAL + uuid.uuid4().hex)
+    work.mkdir(parents=True)
     try:
-        temporary.touch()
-        mode = temporary.stat().st_mode  # the umask's; safetensors writes for the owner alone
-        yield temporary
-        temporary.chmod(mode)
-        if durable:
-            with open(temporary, "r+b") as file:
-                os.fsync(file.fileno())
-        temporary.replace(path)
+        with FileLock(work / "lock"):  # which tells `sweep` that this writer lives
+            (temporary := work / "file").touch()
+            mode = temporary.stat().st_mode  # the umask's; safetensors writes for the owner alone
+            yield temporary
+            temporary.chmod(mode)
+            if durable:
+                with open(temporary, "r+b") as file:
+                    os.fsync(file.fileno())
+            temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def sweep(folder: Path) -> None:
+    """Deletes what killed writers left in a folder."""
+    for work in folder.glob(f"{_PARTIAL}*"):
+        with suppress(Timeout, OSError):
+            # A writer takes its lock before it makes its file, and gives it up only at the end.
+            if (work / "file").exists() or time.time() > work.stat().st_mtime + 1:
+                with FileLock(work / "lock", blocking=False):
+                    shutil.rmtree(work)
 
 
 def _encode(content: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]]:

@@ -17,6 +17,13 @@ def digest(value: Any) -> str:
     return total.hexdigest()
 
 
+def short_digest(value: Any) -> bytes:
+    """Eight bytes of the same kind of hash."""
+    total = xxh3_128()
+    _feed(total, value)
+    return total.digest()[:8]
+
+
 def bits(tensor: Tensor) -> memoryview:
     """A tensor's bytes. `Tensor.numpy` would stop its owner from ever resizing it."""
     flat = tensor.detach().cpu().to_dense().resolve_conj().reshape(-1)
