@@ -78,6 +78,20 @@ def test_adapters_with_gradient_checkpointing(dora):
     assert_close(scores(model, rows, padded(rows[:3])), tangent_scores(model, rows), 1e-3)
 
 
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_bfloat16_weights_give_the_scores_of_their_values(name):
+    model, rows = build(name)
+    assert_close(scores(model.bfloat16(), rows, rows[:3]), tangent_scores(model, rows), 1e-3)
+
+
+def test_model_that_casts_to_half_precision_by_itself():
+    model = nn.Linear(4, 3).bfloat16()
+    data = TensorDataset(torch.randn(6, 4).bfloat16(), torch.arange(6) % 3)
+    expected = tangent_scores(model, data, lambda m, batch: F.cross_entropy(m(batch[0]), batch[1]))
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    assert_close(scores(model, data, data[:3]), expected, 0.05)
+
+
 @pytest.mark.parametrize("length", [3, 14])
 def test_large_tied_vocabulary_gives_the_same_scores_by_every_route(length, tmp_path):
     model, rows = build("gpt2", 5, vocab_size=9000, n_embd=16)

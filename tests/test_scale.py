@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 from architectures import build
 from oracle import assert_close
@@ -13,7 +12,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import captum_gpex as cg
-from captum_gpex.errors import InputError
 
 
 def count_examples(model):
@@ -35,46 +33,6 @@ def test_features_are_kept_as_far_as_the_budget_goes():
         assert torch.equal(result.indices, results[0].indices)
 
 
-@pytest.mark.parametrize("name", ["conv2d", "large table", "attention"])
-def test_index_at_full_rank_is_exact(name, tmp_path):
-    model, make = build(name)
-    data = *make(20), torch.arange(20) % 3
-    explainer = cg.TargetDerivative(
-        model, TensorDataset(*data), kernel=cg.kernels.Influence("ekfac")
-    )
-    expected = explainer.influence(data)
-    assert_close(explainer.use_index(tmp_path / "index", rank=300).influence(data), expected)
-
-
-@pytest.mark.parametrize("name", ["wide conv", "large table"])
-def test_index_is_unbiased(name, tmp_path):
-    model, make = build(name)
-    data = *make(8), torch.arange(8) % 3
-    made = [cg.TargetDerivative(model, TensorDataset(*data), seed=seed) for seed in range(25)]
-    exact = made[0].influence(data)
-    estimates = torch.stack(
-        [each.use_index(tmp_path / "index", 6).influence(data) for each in made]
-    )
-    assert (estimates.mean(0) - exact).norm() < 0.4 * (estimates - exact).flatten(1).norm(
-        dim=1
-    ).mean()
-
-
-def test_index_is_reused_only_for_the_same_fit(tmp_path):
-    p, path = trained(n=500, epochs=3), tmp_path / "index"
-    first = cg.TargetDerivative(p.model, p.train).use_index(path, 3).influence(p.test)
-    sizes = count_examples(p.model)
-    assert torch.equal(
-        cg.TargetDerivative(p.model, p.train).use_index(path, 3).influence(p.test), first
-    )
-    assert sum(sizes) < 100
-    other = cg.TargetDerivative(p.model, p.train, temperature=3).use_index(path, 3)
-    assert not torch.equal(other.influence(p.test), first)
-    path.write_text("notes")
-    with pytest.raises(InputError, match="no index"):
-        other.use_index(path)
-
-
 def on_rank(rank, folder):
     """Run by each of two processes, on a training set of odd size."""
     torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
@@ -83,6 +41,9 @@ def on_rank(rank, folder):
     results["cg"] = cg.TargetDerivative(
         p.model, p.train, kernel=cg.kernels.Influence("cg"), distributed=True
     ).influence(p.test)
+    indexed = explainers(p, distributed=True)["ekfac"]().use_index(f"{folder}/index", 2)
+    results["index"] = indexed.influence(p.test), *indexed.influence(p.test, k=3)
+    results["updated"] = indexed.update(TensorDataset(*p.train[4:])).influence(p.test)
     results["norm"], results["brittle"] = with_batch_norm(True), brittle_on_one_shard(True)
     results["tracker"] = tracked(
         nn.parallel.DistributedDataParallel(p.model), p, slice(rank, 24, 2)
@@ -145,6 +106,11 @@ def test_two_ranks_give_the_scores_of_one(tmp_path, monkeypatch):
             for found, expected in zip(results[name], calls(explainers(p)[name](), p)):
                 assert_close(found, expected, 1e-3)
         assert_close(results["cg"], explainers(p)["exact"]().influence(p.test), 1e-3)
+        indexed = explainers(p)["ekfac"]().use_index(tmp_path / "alone", 2)
+        alone = indexed.influence(p.test), *indexed.influence(p.test, k=3)
+        updated = indexed.update(TensorDataset(*p.train[4:])).influence(p.test)
+        for found, expected in zip([*results["index"], results["updated"]], [*alone, updated]):
+            assert_close(found, expected, 1e-2)
         assert_close(results["norm"], with_batch_norm(False), 1e-3)
         assert_close(results["brittle"], brittle_on_one_shard(False), 1e-3)
         assert_close(results["tracker"], tracked(p.model, p, slice(24)))

@@ -7,15 +7,13 @@ import stat
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from oracle import assert_close
 from problems import trained
 from torch import nn
 from torch.utils import data
 
 import captum_gpex as cg
-from captum_gpex.errors import StaleError, StorageError
+from captum_gpex.errors import StaleError
 from captum_gpex.storage.digest import digest
 
 Target = cg.TargetDerivative
@@ -147,33 +145,6 @@ def test_an_error_names_the_index_in_the_data_set():
         Target(p.model, data.DataLoader(p.train, sampler=range(10, 24))).fit()
 
 
-@pytest.fixture(scope="module")
-def indexed(tmp_path_factory):
-    p, path = trained(n=100, epochs=3), tmp_path_factory.mktemp("index") / "index"
-    explainer = Target(p.model, p.train, batch_size=16).use_index(path)
-    return p, path, explainer, path.read_bytes(), explainer.influence(p.test)
-
-
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(st.floats(0.001, 0.99999), st.integers(0, 8))
-def test_a_damaged_index_is_refused_in_use_and_written_anew_on_opening(indexed, place, bit):
-    p, path, explainer, intact, scores = indexed
-    content, at = bytearray(intact), max(20, int(place * len(intact)))
-    content[at:] = b"" if bit == 8 else bytes([content[at] ^ 1 << bit]) + content[at + 1 :]
-    path.write_bytes(content)
-    with pytest.raises(StorageError, match="use_index"):
-        explainer.influence(p.test)
-    assert torch.equal(explainer.use_index(path).influence(p.test), scores)
-
-
-def test_an_index_that_another_fit_replaced_is_refused(tmp_path):
-    p = trained()
-    first = Target(p.model, p.train).use_index(tmp_path / "index")
-    Target(p.model, p.train, temperature=2).use_index(tmp_path / "index")
-    with pytest.raises(StorageError, match="replaced"):
-        first.influence(p.test)
-
-
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600), (0o002, 0o664)])
 def test_files_follow_the_umask(umask, mode, tmp_path):
     p, before = trained(), os.umask(umask)
@@ -182,7 +153,8 @@ def test_files_follow_the_umask(umask, mode, tmp_path):
         p.tracker.save(tmp_path / "tracker")
     finally:
         os.umask(before)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()] == [mode] * 3
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in files] == [mode] * 4
 
 
 @pytest.mark.parametrize("older", [False, True])

@@ -54,5 +54,6 @@ def fit_of(kernel: Kernel) -> State:
 def placed(values: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """Saved values, with each tensor where a fit on this device would have left it."""
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    homes = {torch.float64: wide(torch.empty(0, device=device)).device, torch.int64: "cpu"}
+    doubles = wide(torch.empty(0, device=device)).device
+    homes = {torch.float64: doubles, torch.int64: torch.device("cpu")}
     return values | {name: t.to(homes.get(t.dtype, device)) for name, t in tensors.items()}

@@ -70,8 +70,9 @@ class Index:
     def __init__(self, folder: Path, rank: int, model: str, engine: Engine) -> None:
         self.folder, self.rank, self.model = folder, rank, model
         self.problem, self.terms, self.train = engine.problem, engine.terms, engine.train
-        extra = [term.importance.by_position(self.train) for term in self.terms]
-        extra = [*{id(each): each for each in extra if each is not None}.values()]
+        given = (term.importance.by_position(self.train) for term in self.terms)
+        extra = [*{id(each): each for each in given if each is not None}.values()]
+        self.parts: list[_Part] = []
         self.keys = row_keys([engine.keys, *extra]) if extra else engine.keys
         self.identity = digest([model, rank, self.problem.seed, *map(_identity, self.terms)])
         if not self._open(engine, self._projection()):

@@ -26,8 +26,8 @@ class Groups(NamedTuple):
         ids = np.asarray(ids.cpu() if isinstance(ids, Tensor) else list(ids))
         if ids.shape != (len(train.dataset),) or ids.dtype == object or (ids != ids).any():
             raise InputError(
-                f"groups has the shape {ids.shape} and the type {ids.dtype}; expected a number or a "
-                f"string for each of the {len(train.dataset):,} training examples, none missing."
+                f"groups has the shape {ids.shape} and the type {ids.dtype}; expected a number or "
+                f"a string for each of the {len(train.dataset):,} training examples, none missing."
             )
         distinct, columns = np.unique(ids, return_inverse=True)
         return cls(torch.from_numpy(columns)[train.rows], len(distinct))

@@ -4,8 +4,9 @@ import copy
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 
@@ -280,7 +281,7 @@ class Explainer(DataInfluence):
                 other._engine = other._moved(old, problem)
             finally:
                 problem.train.workers.release()
-            vars(self).update(vars(other), _lock=self._lock)
+            self.__dict__.update(vars(other), _lock=self._lock)
         return self
 
     def save(self, path: str | PathLike) -> None:
@@ -308,7 +309,12 @@ class Explainer(DataInfluence):
         fields = {"loss_fn": self.loss_fn, "test_loss_fn": self.test_loss_fn} | fields
         fields |= {"channels": self._channels, "format_1": self._format_1}
         budget = Budget(self.memory_budget, device_of(self.model))
-        return pose(Network(self.model, layer), train, budget, seed=self.seed, **fields)
+        posed = partial(pose, train=train, budget=budget, seed=self.seed, **fields)
+        if (network := Network(self.model, layer)).singles:
+            with suppress(RuntimeError):  # the model casts to half precision by itself
+                return posed(network)
+            network = Network(self.model, layer, singles={})
+        return posed(network)
 
     def _moved(self, old: Engine, problem: Problem) -> Engine:
         new = Engine(problem, [replace(t, kernel=t.kernel.moved(problem)) for t in old.terms])

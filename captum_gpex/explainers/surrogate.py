@@ -85,7 +85,7 @@ class SurrogateDerivative(KernelMachine):
         # Away from the squared loss, a tenth of the bound is nearer the typical curvature.
         typical = matrix.loss.steepness() / (10 if link else 1)
         solvers = matrix.resolvent(len(train) * self.l2 / typical), matrix.newton(self.l2)
-        limits = self.l2, self.tolerance, problem.budget.queries
+        limits: Any = self.l2, self.tolerance, problem.budget.queries
         values = solve(matrix, *solvers, matrix.loss, matrix.targets, offset, *limits)
         pairs = zip(engine.terms, matrix.weights(values))
         return Engine(problem, [replace(t, importance=Dual(values, w, centre)) for t, w in pairs])

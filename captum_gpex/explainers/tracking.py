@@ -52,10 +52,9 @@ class Tracked(_Recorded):
         prediction = at.problem.network.prediction(outputs)
         if values.ndim == prediction.ndim > 2:  # batches differ in their padding
             values, mask = fitted_to(values, prediction.shape[1:]), mask_of(at.batch)
-            by_token = mask is not None and mask.shape == values.shape[:2]
-            values = (
-                rolled(values, mask, 1) if by_token and not at.problem.network.decodes else values
-            )
+            tokens = mask is not None and mask.shape == values.shape[:2]
+            if mask is not None and tokens and not at.problem.network.decodes:
+                values = rolled(values, mask, 1)
         return fitted_to(rows(values), [outputs[0].numel()])
 
 
@@ -197,8 +196,8 @@ def _over(checkpoints: list[Any], load: LoadFunction | None, engine: Engine) -> 
     problem, train = engine.problem, engine.train
     read = (read_checkpoint(problem.network.given, each, load) for each in checkpoints)
     if problem.probe.outputs.ndim > 2 or problem.network.readout is not None:
-        weights, rates = zip(*read)
-        return Replayed(list(map(dict, weights)), [rate / len(train) for rate in rates])
+        saved, rates = zip(*read)
+        return Replayed(list(map(dict, saved)), [rate / len(train) for rate in rates])
     total: Any = 0
     for weights, rate in read:
         then = problem.at(weights)

@@ -213,7 +213,8 @@ class Outer(Factor):
     def _by_strips(self, query: Factor) -> Tensor:
         """The products of the matrices, formed a few of their rows at a time."""
         height = max(16, _scratch(self.left) // ((len(self) + len(query)) * self.shape[1]))
-        query, total = query if type(query) is Outer else Dense(query.dense()), 0
+        query = query if type(query) is Outer else Dense(query.dense())
+        total: Any = 0
         for start in range(0, self.shape[0], height):
             strip = slice(start, start + height)
             own, other = (
@@ -221,7 +222,7 @@ class Outer(Factor):
                 for f in (self, query)
             )
             total = total + product(other.flatten(1), own.flatten(1))
-        return total  # type: ignore[return-value]
+        return total
 
     def _pairs_pay(self, positions: int, margin: float = 1) -> bool:
         cost = positions * self.positions * sum(self.shape)

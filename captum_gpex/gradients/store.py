@@ -17,7 +17,7 @@ type Chunk = tuple[Tensor, list[Features]]  # positions in the training set, and
 
 
 class Store:
-    """Yields `(positions, compute(batch))` over a training set, as often as asked, and in any order.
+    """Yields `(positions, compute(batch))` over a training set, as often as asked, in any order.
 
     Args:
         train: A `TrainSet`, or what has its `batches` and `positions`.

@@ -40,6 +40,8 @@ class Network:
         layer: A submodule whose output stands for the model's.
         weights: Other values for some parameters and buffers.
         live: Run the model itself, in whatever mode it is in: for training it.
+        singles: Copies in float32 that stand for the model's tensors, by `id`. By default those of
+            `in_single_precision`.
 
     Attributes:
         model: The twin.
@@ -65,14 +67,17 @@ class Network:
         layer: Layer | None = None,
         weights: Weights | None = None,
         live: bool = False,
+        singles: Mapping[int, Tensor] | None = None,
     ) -> None:
         self.given, self.model = model, unwrap(model)
         self.weights: Weights = {}
         if live:
             self.leaks = False
         else:
-            own = state_of(model) if weights else {}
-            values = {id(own[name]): value.to(own[name]) for name, value in (weights or {}).items()}
+            self.singles = in_single_precision(model) if singles is None else singles
+            own, values = state_of(model) if weights else {}, dict(self.singles)
+            for name, value in (weights or {}).items():
+                values[id(own[name])] = value.to(values.get(id(own[name]), own[name]))
             self.twin = Twin(self.model, values)
             self.model = self.twin.model
             _evaluate(self.model)
@@ -96,7 +101,7 @@ class Network:
 
     def at(self, weights: Weights) -> Network:
         """The same model at other values of these parameters and buffers."""
-        other = Network(self.given, self.layer, weights)
+        other = Network(self.given, self.layer, weights, singles=self.singles)
         for name in _FOUND:
             setattr(other, name, getattr(self, name))
         return other
@@ -281,6 +286,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     return unwrap(model._orig_mod) if hasattr(model, "_orig_mod") else model  # type: ignore[arg-type]
+
+
+def in_single_precision(model: nn.Module) -> dict[int, Tensor]:
+    """Copies of its half-precision tensors on a CPU, where those are inexact and often slow."""
+    tensors = (t for t in (*model.parameters(), *model.buffers()) if t.is_cpu)
+    return {id(t): t.detach().float() for t in tensors if t.dtype in (torch.half, torch.bfloat16)}
 
 
 def state_of(model: nn.Module) -> dict[str, Tensor]:
