@@ -133,7 +133,7 @@ def prediction_score(logits, labels):
 @dataclass(frozen=True)
 class FineTuning:
     """`data(size, queries, folder)` gives the rows, and `model()` the model before fine-tuning.
-    Training is in mixed precision, at a rate that falls linearly to zero. `absent` entrants
+    The learning rate falls linearly to zero. `absent` entrants
     are not run: TRAK's projection of a whole model takes many times as long as all the rest."""
 
     data: Callable
@@ -143,7 +143,6 @@ class FineTuning:
     epochs: int
     batch_size: int = 16
     queries: int = 100
-    mixed_precision: bool = True
     halves: int = 40
     absent: tuple[str, ...] = ("dattri",)
 
@@ -158,9 +157,8 @@ class FineTuning:
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, self.epochs * len(loader))
         for _ in range(self.epochs):
             for batch in loader:
-                with torch.autocast("cpu", enabled=self.mixed_precision):
-                    logits, labels = run(model, batch)
-                cross_entropy(logits.flatten(0, -2).float(), labels.flatten()).backward()
+                logits, labels = run(model, batch)
+                cross_entropy(logits.flatten(0, -2), labels.flatten()).backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()
@@ -184,12 +182,11 @@ FINE_TUNINGS = {
         partial(classifier, BERT),
         adamw(3e-4),
         3,
-        halves=120,
+        halves=80,
     ),
     "pythia": FineTuning(
         partial(tokenized, PYTHIA, "toxicity", 16, prompt=0),
         *(320, partial(language_model, PYTHIA), adamw(1e-4), 2),
-        mixed_precision=False,  # its attention does not bear bfloat16
     ),
     "bert_lora": FineTuning(
         partial(tokenized, BERT, "toxicity", 24),

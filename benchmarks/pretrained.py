@@ -2,7 +2,8 @@
 
     python -m benchmarks.pretrained --data FOLDER [--publish]
 
-Every retraining and every entrant's scores are kept under --cache, so a killed run resumes.
+The retrainings' results are in benchmarks/retrained; delete a task's file after changing the task.
+Those and every entrant's scores, under --cache, are kept as they come, so a killed run resumes.
 """
 
 import argparse
@@ -11,6 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from matplotlib import pyplot as plt
 from torch.utils.data import DataLoader
@@ -22,7 +24,8 @@ from benchmarks.leaderboard import EXPLAINED_SEED, PAGE, ROOT, chosen, publish
 from captum_gpex.metrics.datamodeling import DatamodelingReport
 from captum_gpex.tensors import seeded
 
-REPEATS = 12  # halves that are trained with a second seed, for the ceiling
+RETRAINED = Path(__file__).with_name("retrained")
+REPEATS = 10  # halves that are trained with a second seed, for the ceiling
 
 
 def recommended(model, rows, queries, **options):
@@ -83,11 +86,19 @@ class Bench:
         rows = [row for row, member in zip(self.rows, mask) if member]
         return measured(self.task.train(rows, seed), self.queries)
 
+    def retrained(self, key, masks, seed):
+        """The queries' scores after training on each of the masks, (masks, queries)."""
+        path = RETRAINED / f"{self.folder.name}.npz"
+        known = dict(np.load(path)) if path.exists() else {}
+        runs = list(known.get(key, ()))
+        for mask in masks[len(runs) :]:
+            runs.append(self.after(mask, seed).numpy())
+            np.savez_compressed(draft := self.folder / "partial.npz", **known | {key: runs})
+            draft.replace(path)
+        return torch.from_numpy(np.stack(runs[: len(masks)]))
+
     def halves(self, count, seed):
-        runs = (partial(self.after, mask, seed) for mask in self.masks[:count])
-        return torch.stack(
-            [self.kept(f"half {i} - seed {seed}", run) for i, run in enumerate(runs)]
-        )
+        return self.retrained(f"halves, seed {seed}", self.masks[:count], seed)
 
     def scores(self, row):
         """An entrant's scores, and its seconds of one core."""
