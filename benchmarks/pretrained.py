@@ -39,9 +39,11 @@ def changed(name, value, *arguments):
 
 
 def without_base(model, rows, queries):
-    with patch("captum_gpex.ensemble.recommended.is_small", return_value=False):
-        with patch("captum_gpex.problem.origin._zero_adapter", return_value={}):
-            return recommended(model, rows, queries, base=model)
+    with (
+        patch("captum_gpex.ensemble.recommended.is_small", return_value=False),
+        patch("captum_gpex.problem.origin._zero_adapter", return_value={}),
+    ):
+        return recommended(model, rows, queries, base=model)
 
 
 OURS = {"recommended": recommended, "recommended, replicas=4": partial(recommended, replicas=4)}

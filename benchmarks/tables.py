@@ -59,7 +59,7 @@ def with_ratios(columns, digits, best=max):
 
 
 def datamodeling(reports, ours=RECOMMENDED, peers=PEERS):
-    """With the share of the gap between the best peer and the ceiling that each of `ours` closes."""
+    """With the share of the gap from the best peer to the ceiling that each of `ours` closes."""
 
     def column(report):
         lds = {row: value.mean for row, value in report.lds.items()}

@@ -48,7 +48,7 @@ def prior(model, rows, widest):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_kernel_of_a_half_is_the_dense_formula(name, widest, inducing, monkeypatch):
     monkeypatch.setattr("captum_gpex.curvature.whitened._WIDEST", widest)
-    monkeypatch.setattr("captum_gpex.gradients.combination._LARGE_TABLE", widest)
+    monkeypatch.setattr("captum_gpex.gradients.combination.LARGE", widest)
     monkeypatch.setattr("captum_gpex.curvature.whitened._DEAREST", 2**30)
     monkeypatch.setattr("captum_gpex.curvature.low_rank._RUN", 3)
     model, make = build(name)
@@ -161,8 +161,9 @@ def test_a_large_table_is_explained_whole(words):
         lambda m, x: m.out(m.words(x).mean(1)), words=nn.Embedding(words, 8), out=nn.Linear(8, 3)
     )
     train = TensorDataset(torch.randint(words, (20, 5)), torch.arange(20) % 3)
-    assert "layers=all" in repr(cg.recommended(model, train))
-    assert "layers=['out']" in repr(cg.recommended(model, train, memory_budget=2**23))
+    explainer = cg.recommended(model, train, replicas=0)
+    assert explainer.breakdown(train[:1], [0], by="layer")["words"] != 0
+    assert "layers=all" in repr(explainer)
 
 
 class Brittle(nn.Linear):

@@ -95,7 +95,7 @@ def is_pretrained(tensors: Iterable[Tensor]) -> bool:
     return any(strongest(m) > 1.3 * strongest(shuffled(m)) for m in matrices if min(m.shape) >= 16)
 
 
-def spaced[Item](items: list[Item], most: int) -> list[Item]:
+def spaced[Item](items: Sequence[Item], most: int) -> list[Item]:
     """At most that many of the items, evenly spaced."""
     count = min(most, len(items))
     return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]

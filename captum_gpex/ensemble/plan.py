@@ -33,7 +33,7 @@ class Sources(NamedTuple):
             return origin_of(model, first)
         return origin_of(model, self.base)
 
-    def earlier(self, problem: Problem) -> tuple[Weights, list[Weights]]:
+    def earlier(self, problem: Problem) -> tuple[Weights, Sequence[Weights]]:
         """The earliest saved weights, and those from the middle of training."""
         if (tracker := self.tracker) is not None:
             shares = {step / (tracker.steps or 1): each for step, each in tracker.snapshots.items()}

@@ -89,13 +89,12 @@ def token_counts(problem: Problem, batch: Batch) -> Tensor | None:
         return loss.counts(loss.labels(batch))
     if labels is None or labels.ndim != 2 or labels.is_floating_point():
         return None
-    return (labels[:, problem.network.generates and not problem.network.decodes :] != IGNORED).sum(
-        1
-    )
+    shift = problem.network.generates and not problem.network.decodes
+    return (labels[:, shift:] != IGNORED).sum(1)
 
 
 def averages_tokens(problem: Problem) -> bool:
-    """Whether an example's loss is a mean over tokens, so that a batch weighs it by their number."""
+    """Whether an example's loss is a mean over tokens, which a batch weighs by their number."""
     loss, batch, outputs = problem.objective, problem.probe.batch, problem.probe.outputs
     if token_counts(problem, batch) is None:
         return False

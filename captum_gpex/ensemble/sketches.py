@@ -56,7 +56,7 @@ def _replicas(
         return [], 0
     # Adam's two moments, a batch's gradient and a step's.
     problem.budget.require(16 * size(problem, names), "Training a replica", "Pass `replicas=0`")
-    trainer, found = Replicas(History(problem), names, start, pretrained), []
+    trainer, found = Replicas(History(problem), names, start, pretrained), list[Weights]()
     for number in range(count):
         half = problem.train.half(number, problem.seed)
         weights = trainer.train(number, half, FINE_TUNING if pretrained else None)
