@@ -10,7 +10,7 @@ import sys
 import tempfile
 import warnings
 from functools import cache
-from time import perf_counter
+from time import process_time
 from types import SimpleNamespace
 
 import captum.influence
@@ -122,9 +122,9 @@ def race(call, p, patience=3.0):
     while len(times[0]) < 9 and sum(map(sum, times)) < patience:
         for side, package in enumerate((cg, CAPTUM)):
             model = copy.deepcopy(p.model)
-            start = perf_counter()
+            start = process_time()
             results[side] = call(package, model, p).detach()
-            times[side].append(perf_counter() - start)
+            times[side].append(process_time() - start)
     ours, theirs = map(min, times)
     error = (results[0] - results[1]).abs().max() / results[1].abs().max()
     cells = {"Ours (s)": f"{ours:.3g}", "Captum (s)": f"{theirs:.3g}"}
@@ -133,6 +133,7 @@ def race(call, p, patience=3.0):
 
 def main(wanted=""):
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
     rows = {}
     with tempfile.TemporaryDirectory() as folder:
         for kind, call in RACES.items():

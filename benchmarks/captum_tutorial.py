@@ -10,7 +10,7 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
-from time import perf_counter
+from time import process_time
 
 import captum.influence
 import torch
@@ -76,6 +76,7 @@ def agreement(ours, theirs, wrong):
 
 def main(size="2000"):
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     train, test_set = images("cifar10_small", int(size))
     (x, y), wrong = train.tensors, torch.rand(len(train)) < 0.1
@@ -90,9 +91,9 @@ def main(size="2000"):
         for _ in range(6):
             results = []
             for column, run in runs.items():
-                start = perf_counter()
+                start = process_time()
                 name, result = next(run)
-                totals[column] += (seconds := perf_counter() - start)
+                totals[column] += (seconds := process_time() - start)
                 rows[name][column] = f"{seconds:.3g}"
                 results.append(result)
             rows[name]["Agreement"] = agreement(*results, wrong)
