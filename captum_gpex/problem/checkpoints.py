@@ -5,10 +5,10 @@ import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError
@@ -167,9 +167,11 @@ def _content(checkpoint: Any) -> Mapping[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        names = get_unsafe_globals_in_checkpoint(path) if is_zipfile(path) else []
-        with safe_globals([(_Inert, name) for name in names]):
-            return dict(torch.load(path, map_location="cpu", weights_only=True))
+        load = partial(torch.load, path, map_location="cpu", weights_only=True)
+        with suppress(pickle.UnpicklingError):  # listing a file's objects takes a second parse
+            return dict(load())
+        with safe_globals([(_Inert, name) for name in get_unsafe_globals_in_checkpoint(path)]):
+            return dict(load())
     except (
         OSError,
         EOFError,
