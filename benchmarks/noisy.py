@@ -114,7 +114,6 @@ class Noisy:
     change: Callable = other_class
     loss: Callable = class_loss
     pretrained: bool = False
-    mixed_precision: bool = False
 
     def train(self, x, y, seed=0):
         """The model, and each example's mean loss over training."""
@@ -126,9 +125,7 @@ class Noisy:
         for _ in range(self.epochs):
             for rows in torch.randperm(len(y), generator=order).split(self.batch_size):
                 if len(rows) > 1:  # which batch norm refuses
-                    with torch.autocast("cpu", enabled=self.mixed_precision):
-                        outputs = run(model, part(x, rows))
-                    (losses := self.loss(outputs.float(), y[rows])).mean().backward()
+                    (losses := self.loss(run(model, part(x, rows)), y[rows])).mean().backward()
                     total[rows] += losses.detach()
                     optimizer.step()
                     optimizer.zero_grad()
@@ -160,7 +157,7 @@ def as_data_set(x, y):
     return DataLoader(rows, collate_fn=collate)
 
 
-fine = partial(Noisy, batch_size=16, pretrained=True, mixed_precision=True)
+fine = partial(Noisy, batch_size=16, pretrained=True)
 digits = partial(tensors, images, "mnist", 3000)
 news = partial(sentences, BERT, "agnews2", 32, 1000)
 bert = fine(news, partial(tuned.classifier, BERT), adamw(3e-4), 3)
@@ -220,7 +217,9 @@ class Bench:
         self.wrong = torch.zeros(size, dtype=torch.bool).index_fill(0, chosen, True)
         self.y = self.true.index_copy(0, chosen, changed[chosen])
         self.train_set = as_data_set(self.x, self.y)
-        self.validation = as_data_set(part(self.test_x, slice(VALIDATION)), self.test_y[:VALIDATION])
+        self.validation = as_data_set(
+            part(self.test_x, slice(VALIDATION)), self.test_y[:VALIDATION]
+        )
 
     def kept(self, name, compute):
         if not (path := self.folder / f"{name}.pt").exists():
@@ -244,7 +243,9 @@ class Bench:
 
     @cached_property
     def outputs(self):
-        return self.kept("outputs", lambda: predicted(self.model, self.x, torch.arange(len(self.y))))
+        return self.kept(
+            "outputs", lambda: predicted(self.model, self.x, torch.arange(len(self.y)))
+        )
 
     def five_fold(self):
         """Each example's outputs under a model that was trained without it."""
@@ -259,9 +260,9 @@ class Bench:
         return self.kept("five-fold", compute)
 
     def epoch(self):
-        """The seconds of an epoch in float32, in which the audit runs too."""
+        """The seconds that one takes."""
         model, start = self.task.model(), time.process_time()
-        task = replace(self.task, epochs=1, mixed_precision=False, model=lambda: model)
+        task = replace(self.task, epochs=1, model=lambda: model)
         task.train(self.x, self.y)
         return time.process_time() - start
 
