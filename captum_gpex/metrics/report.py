@@ -46,9 +46,7 @@ class Report:
             writer = csv.writer(file)
             writer.writerow(["explainer", "measure", *Estimate._fields])
             for name, measure, value in self._records():
-                text = str(name)
-                formula = text.lstrip().startswith(tuple("=+-@")) or text.startswith(("\t", "\r"))
-                writer.writerow(["'" * formula + text, measure, *value])
+                writer.writerow([csv_text(str(name)), measure, *value])
 
     def __repr__(self) -> str:
         table = self._cells()
@@ -84,6 +82,12 @@ class Report:
     def _caption(self) -> str:
         left_out = f" Runs that diverged and are left out: {len(self.diverged)}."
         return "Means with 95% intervals." + left_out * bool(self.diverged)
+
+
+def csv_text(text: str) -> str:
+    """The text, with a quote before it if a spreadsheet would run it as a formula."""
+    formula = text.lstrip().startswith(tuple("=+-@")) or text.startswith(("\t", "\r"))
+    return "'" * formula + text
 
 
 def _printable(name: Any) -> str:
