@@ -24,6 +24,7 @@ from .explainers.tracking import TrackingRepresenter
 from .gpex.explainer import GPEX
 from .gpex.similarity_map import SimilarityMap
 from .gpex.training import Training
+from .jobs.audit import audit
 from .posterior import LowRankPosterior
 from .tracking.tracker import Tracker
 
@@ -46,6 +47,7 @@ __all__ = [
     "Tracker",
     "TrackingRepresenter",
     "Training",
+    "audit",
     "errors",
     "from_trainer",
     "kernels",

@@ -11,8 +11,8 @@ import pytest
 import captum_gpex as cg
 
 ROOT = Path(cg.__file__).parent
-DOWNWARDS = "demo __init__ metrics visualization gpex ensemble explainers tracking engine kernels"
-DOWNWARDS += " curvature gradients problem storage posterior tensors errors"
+DOWNWARDS = "demo __init__ jobs metrics visualization gpex ensemble explainers tracking engine"
+DOWNWARDS += " kernels curvature gradients problem storage posterior tensors errors"
 LEVEL = {name: level for level, name in enumerate(DOWNWARDS.split())}
 
 

@@ -1,0 +1,1 @@
+"""The jobs that users come with: audit, select, trace and report."""

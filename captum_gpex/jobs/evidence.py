@@ -1,0 +1,208 @@
+"""What the rest of the training set, and the model, say about each label."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ensemble.history import History, noise_like
+from ..ensemble.plan import PARAMETERS, Sources, size
+from ..ensemble.replicas import Plan, Replicas
+from ..errors import InputError
+from ..problem import (
+    Batch,
+    Budget,
+    Network,
+    Origin,
+    Problem,
+    TrainSet,
+    Weights,
+    device_of,
+    isolated,
+    mask_of,
+    pose,
+    state_of,
+    unwrap,
+)
+from ..tensors import seeded
+from ..tracking.checks import check_tracker, require_tracker
+from . import noise
+from .labels import Units, kind_of, units_of
+from .layer_inputs import LayerInputs
+from .process import CHUNK, Embedding, LeaveOneOut, Shelf
+
+INDUCING = 2048  # units
+FINAL = 0.5  # the weight of the model's own outputs, beside 1 for those that never saw the label
+FOLDS, BRIEF = 4, Plan(0.0, 1 / 3, 0.03)
+EARLY = 1 / 3  # the share of a trained model's layers that have memorised little
+_COPIES = 16  # of all units' outputs, that the fit of the noise holds at its peak
+
+
+@contextmanager
+def posed(
+    model: nn.Module,
+    train_dataset: Any,
+    show_progress: bool | None,
+    batch_size: int | None = None,
+    memory_budget: float | None = None,
+    **settings: Any,
+) -> Iterator[Problem]:
+    """The problem, for the time of a job. `settings` are its `loss_fn` and `seed`."""
+    device = device_of(unwrap(model))
+    with isolated(device, show_progress):
+        train, budget = TrainSet(train_dataset, batch_size), Budget(memory_budget, device)
+        problem = pose(Network(model), train, budget, **settings)
+        try:
+            yield problem
+        finally:
+            problem.train.workers.release()
+
+
+class Verdict(NamedTuple):
+    """Each (units, groups): the log-odds that a label is wrong, what it would then be, and its
+    probability by the predictions alone that never saw it."""
+
+    odds: Tensor
+    other: Tensor
+    doubt: Tensor
+
+
+class Evidence:
+    """Reads the training set at the final weights, and at weights that never saw its labels.
+
+    Attributes:
+        units: The labels.
+        features: The units' features under the Gaussian process, in their order.
+        process: Predicts each unit's label from the others.
+    """
+
+    def __init__(self, problem: Problem, sources: Sources) -> None:
+        self.problem, self.kind = problem, kind_of(problem)
+        if sources.tracker is not None:
+            check_tracker(require_tracker(sources.tracker, problem.train.dataset), problem)
+        origin, names = sources.origin(problem), problem.network.parameter_names()
+        self.small = not origin.changed and size(problem, names) <= PARAMETERS
+        blind = bool(origin.changed) or self.small
+        weights = _blind_weights(problem, origin) if blind else {}
+        self.inputs = LayerInputs(problem.at(weights), self.kind.name == "tags", 1 if blind else EARLY)
+        self.train = problem.train if self.inputs.together else problem.train.sized(1)
+
+        order = torch.randperm(len(self.train), generator=seeded(problem.seed), device="cpu")
+        per_example = self.kind.known(self.kind.labels(problem.probe.batch)).sum(1).float().mean()
+        count = int(INDUCING / per_example.clamp(min=1))
+        head, rest = self._by_length(order[:count]), self._by_length(order[count:])
+        self.order = torch.cat([head, rest])
+        self.final, self.units = self._predicted(problem, self.order, "Predicting")
+        if len(self.final) < 2 * FOLDS:
+            raise InputError(
+                f"The training set has {len(self.final)} labels; expected at least {2 * FOLDS}, "
+                "since each is judged by the others."
+            )
+        problem.budget.require(_COPIES * self.final.nbytes, "The predictions", "Audit a part")
+        inducing = torch.cat(list(self._inputs(self.train.batches(head, "Reading features"))))
+        self.embedding = Embedding(inducing[: 2 * INDUCING], self.inputs.widths)
+        others = chain([inducing[2 * INDUCING :]], self._inputs(self.train.batches(rest)))
+        self.features = Shelf(chain([self.embedding.root], self.embedded(others)), problem.budget)
+        self.targets = self._tamed(self.kind.targets(self.units.labels))
+        self.process = LeaveOneOut(self.features, self.targets)
+
+    def verdict(self) -> Verdict:
+        """Weighs the predictions that never saw a label, then adds the model's own."""
+        labels, views = self.units.labels, [self.process(self.targets), *self._out_of_fold()]
+        if self.kind.name == "values":
+            fit = noise.spread(views, labels)
+            doubt = fit.verdict(labels)[0].sigmoid()
+            views[0] = self.process(labels.lerp(fit.centre, doubt)[..., None])
+            fit = noise.spread(views, labels)
+            centre = fit.centre.lerp(self.final[..., 0], FINAL / (1 + FINAL))
+            doubt = fit.verdict(labels)[0].sigmoid()
+            return Verdict(*fit._replace(centre=centre).verdict(labels), doubt)
+        model = noise.confusion(views, labels)
+        spread = (model.logits - model.logits.mean(2, keepdim=True)).square().mean().sqrt()
+        logits = model.logits.lerp(spread * noise.standardised(self.final), FINAL / (1 + FINAL))
+        doubt = model.verdict(labels)[0].sigmoid()
+        return Verdict(*model._replace(logits=logits).verdict(labels), doubt)
+
+    def other(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The features, targets and example of each unit in a batch from outside the set."""
+        labels = self.kind.labels(batch)
+        known, parts = self.kind.known(labels), [batch] if self.inputs.together else batch.split(1)
+        features = self.embedding(torch.cat(list(self._inputs(parts))))
+        return features, self.kind.targets(labels[known]), known.nonzero()[:, 0]
+
+    def embedded(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The features of these layers' inputs, in chunks that are worth a matrix product."""
+        waiting: list[Tensor] = []
+        for part in inputs:
+            waiting.append(part)
+            if sum(map(len, waiting)) >= CHUNK // 2:
+                yield from map(self.embedding, torch.cat(waiting).split(CHUNK))
+                waiting = []
+        if sum(map(len, waiting)):
+            yield self.embedding(torch.cat(waiting))
+
+    def _inputs(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
+        for batch in batches:
+            inputs, known = self.inputs(batch), self.kind.known(self.kind.labels(batch))
+            yield inputs.view(*known.shape, -1)[known.to(inputs.device)]
+
+    def _predicted(self, problem: Problem, positions: Tensor, task: str) -> tuple[Tensor, Units]:
+        network, outputs, labels = problem.network, [], []
+        for batch in problem.train.batches(positions, task):
+            labels.append(self.kind.labels(batch))
+            prediction = self.kind.outputs(network.prediction(network(batch)))
+            outputs.append(prediction[self.kind.known(labels[-1])])
+        return torch.cat(outputs), units_of(self.kind, labels, positions)
+
+    def _by_length(self, positions: Tensor) -> Tensor:
+        """Texts of like length share a pass, and need little padding."""
+        if mask_of(self.problem.probe.batch) is None or not len(positions):
+            return positions.sort().values
+        return positions[self.train.sizes(positions).argsort(stable=True)]
+
+    def _tamed(self, targets: Tensor) -> Tensor:
+        """A wild value would drag its neighbours' predictions along."""
+        if self.kind.name != "values":
+            return targets
+        middle, width = noise.middle_and_width(targets)
+        return targets.clamp(middle - 10 * width, middle + 10 * width)
+
+    def _out_of_fold(self) -> list[Tensor]:
+        """For a small model without a base, the outputs of brief replicas on rows they lacked."""
+        if not self.small:
+            return []
+        problem, outputs = self.problem, torch.empty_like(self.final)
+        trainer = Replicas(_Lenient(problem), problem.network.parameter_names(), {}, False)
+        generator = seeded(problem.seed, 1)
+        folds = torch.randperm(len(self.order), generator=generator, device="cpu") % FOLDS
+        for fold in range(FOLDS):
+            if not (weights := trainer.train(fold, (folds != fold).nonzero()[:, 0], BRIEF)):
+                return []
+            held_out = self.order[folds[self.order] == fold]
+            found = self._predicted(problem.at(weights), held_out, "Predicting")[0]
+            outputs[folds[self.units.owners] == fold] = found
+        return [outputs]
+
+
+class _Lenient(History):
+    """A replica that learns little just gets little weight. One that started again from the
+    model's weights would know the labels."""
+
+    def has_learnt(self, weights: Weights) -> bool:
+        return True
+
+
+def _blind_weights(problem: Problem, origin: Origin) -> Weights:
+    """The base, and a fresh start for whatever else was trained."""
+    own, generator = state_of(problem.network.model), seeded(problem.seed, 2)
+    trained = problem.network.parameter_names()
+    new = [name for name in trained if name not in origin.changed and name not in origin.fixed]
+    matrices = {name: noise_like(own[name], generator) for name in new if own[name].ndim > 1}
+    offsets = [name for name in new if "bias" in name.rpartition(".")[2]]
+    offsets += [mean for n in offsets if (mean := n.replace("bias", "running_mean")) in own]
+    return {**{name: torch.zeros_like(own[name]) for name in offsets}, **matrices, **origin.changed}

@@ -1,0 +1,150 @@
+"""Turns examples into cards: whole texts, images and the names of labels."""
+
+from __future__ import annotations
+
+__lazy_modules__ = ["PIL", "PIL.Image", "captum_gpex.visualization._parts"]
+
+import base64
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..errors import InputError
+from ..problem import IGNORED, Batch, Problem, mask_of
+from ..visualization._parts import channels_last, displayable, label_text
+from .page import Card
+
+type Classes = Sequence[str] | Mapping[int, str] | None
+
+_SIDE = 256  # pixels, to which a larger image is shrunk
+_NUMBERS = 64  # of an input that is neither a text nor an image
+_CONTEXT = 6  # tokens before each one, with which it is decoded
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The training set, as people read it.
+
+    Attributes:
+        classes: The labels' names; by default those in the model's configuration.
+    """
+
+    problem: Problem
+    tokenizer: Any = None
+    classes: Classes = None
+
+    def __post_init__(self) -> None:
+        if self.tokenizer is not None and not hasattr(self.tokenizer, "decode"):
+            raise InputError(
+                f"tokenizer is a {type(self.tokenizer).__name__}; expected one with `decode`, such "
+                "as those of transformers."
+            )
+        named = getattr(self.problem.network.config, "id2label", None)
+        if self.classes is None and named and named.get(0) != "LABEL_0":
+            object.__setattr__(self, "classes", named)
+
+    def read(self, index: int) -> Batch:
+        """One training example."""
+        train = self.problem.train
+        return train.read(train.positions(torch.tensor([index])))
+
+    def cards(self, indices: Tensor, scores: Iterable[Any] | None = None) -> list[Card]:
+        """Those of training examples, with their labels."""
+        scores = [None] * len(indices) if scores is None else map(float, scores)
+        cards = []
+        for index, score in zip(indices.tolist(), scores):
+            cards.append(card := self.card(self.read(index)))
+            card.index, card.score = index, score
+        return cards
+
+    def card(self, batch: Batch, pictures: bool = True) -> Card:
+        """That of a batch's first example."""
+        card = Card()
+        if (ids := self.ids(batch)) is not None:
+            card.pieces = [(self.text(ids), 0)]
+        elif not _is_image(first := batch.tensors()[0][0]):
+            values = [f"{value:.4g}" for value in first.flatten()[:_NUMBERS].tolist()]
+            card.pieces = [(", ".join(values + ["…"] * (first.numel() > _NUMBERS)), 0)]
+        elif pictures:
+            card.images["The example"] = png(displayable([first])[0])
+        if batch.labels is not None and (label := self.label(batch.labels[0])):
+            card.facts["label"] = label
+        return card
+
+    def ids(self, batch: Batch) -> Tensor | None:
+        """The first example's real tokens, if it is a text that can be read."""
+        whole = (t for t in batch.tensors() if t.ndim == 2 and not t.is_floating_point())
+        ids, mask = batch.keywords.get("input_ids", next(whole, None)), mask_of(batch)
+        if ids is None or self.tokenizer is None:
+            return None
+        return (ids[0] if mask is None else ids[0][mask[0]]).cpu()
+
+    def text(self, ids: Tensor) -> str:
+        """Without the special tokens at its ends. Those inside it part its turns or sentences."""
+        tokens, special = ids.tolist(), set(getattr(self.tokenizer, "all_special_ids", ()))
+        special -= {getattr(self.tokenizer, "unk_token_id", None)} - {
+            getattr(self.tokenizer, "eos_token_id", None)
+        }
+        plain = [place for place, token in enumerate(tokens) if token not in special] or [0, -1]
+        return self.tokenizer.decode(tokens[plain[0] : plain[-1] + 1])
+
+    def pieces(self, ids: Tensor) -> list[str]:
+        """What each token adds to the text. A character of several tokens belongs to the last."""
+        tokens, pieces = ids.tolist(), []
+        for end in range(1, len(tokens) + 1):
+            start = max(0, end - 1 - _CONTEXT)
+            before, after = (self.tokenizer.decode(tokens[start:e]) for e in (end - 1, end))
+            before, after = before.rstrip("\ufffd"), after.rstrip("\ufffd")
+            pieces.append(after[len(commonprefix([before, after])) :])
+        return pieces
+
+    def label(self, label: Tensor) -> str:
+        """A class's name, the names of tags or of the flags that are set, an answer, or numbers."""
+        network, label = self.problem.network, label.flatten().cpu()
+        link, width = self.problem.objective.link, self.problem.width
+        if label.is_floating_point() and link == "softmax" and len(label) > 1:
+            label = label.argmax()[None]
+        elif link == "sigmoid":
+            label = (label > 0.5).long() if width == 1 else (label > 0.5).nonzero()[:, 0]
+            return ", ".join(map(self.name, label[:_NUMBERS])) or "none"
+        elif link is None and (label.is_floating_point() or width == len(label)):
+            return ", ".join(f"{value:.6g}" for value in label[:_NUMBERS].tolist())
+        label = label[label != IGNORED]
+        if network.generates:  # a causal model's labels are in its text
+            return self.text(label) if network.decodes and self.tokenizer is not None else ""
+        return " ".join(map(self.name, label[:_NUMBERS].long()))
+
+    def name(self, index: Tensor) -> str:
+        """That of one class."""
+        return label_text(index, self.classes)
+
+
+def marked(pieces: list[str], shares: Tensor) -> list[tuple[str, float]]:
+    """Each piece with its share of the largest. Faint ones are left plain."""
+    shares = shares / shares.abs().max().clamp(min=1e-300 if shares.itemsize == 8 else 1e-37)
+    return list(zip(pieces, (shares * (shares.abs() >= 0.1)).tolist()))
+
+
+def png(image: Tensor) -> str:
+    """A (height, width, 3) image in [0, 1], as a Base64 file."""
+    picture, file = Image.fromarray((255 * image).round().byte().numpy()), io.BytesIO()
+    picture.thumbnail((_SIDE, _SIDE))
+    picture.save(file, "png")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _is_image(example: Tensor) -> bool:
+    if example.ndim == 1:  # a short square row is more likely a table's
+        square = math.isqrt(len(example)) ** 2 == len(example)
+        return example.is_floating_point() and square and len(example) >= 784
+    try:
+        return min(channels_last(example).shape[:2]) > 3
+    except InputError:
+        return False

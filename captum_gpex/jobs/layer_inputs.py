@@ -1,0 +1,136 @@
+"""What enters each of a network's matrices, as a few numbers for each example or token."""
+
+from __future__ import annotations
+
+import math
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..problem import Batch, Network, Problem, mask_of
+from ..tensors import at_least_single, close
+
+_MAP_NUMBERS = 1024  # to which a feature map is pooled, unless it has more channels
+_BUCKETS = 2039  # among which a vocabulary is shared out
+_POOLS = {nn.Conv2d: F.adaptive_avg_pool2d, nn.Conv3d: F.adaptive_avg_pool3d}
+
+
+class LayerInputs:
+    """The input of each layer that holds a matrix, averaged over tokens or pooled to a grid.
+
+    Args:
+        by_token: Keep the positions apart, in the layers that have one for each label.
+        share: Of the layers, counted from the input.
+
+    Attributes:
+        together: Whether examples may share a pass. They may not where a layer's rows cannot be
+            told apart, as in a mixture of experts.
+    """
+
+    def __init__(self, problem: Problem, by_token: bool = False, share: float = 1) -> None:
+        self.network, self.by_token = problem.network, by_token
+        self.layers = _with_matrices(self.network)
+        train, batch = problem.train, problem.probe.batch
+        rows = [train.read(position[None]) for position in train.positions(batch.indices[:2])]
+        alone = [self._pooled(row, 0) for row in rows]
+        self.names = [name for name in alone[0] if all(name in each for each in alone)]
+        self.names = self.names[: math.ceil(share * len(self.names))]
+        if not self.names:
+            raise InputError(
+                "No submodule of the model with a weight matrix was called on a tensor; expected "
+                "layers such as nn.Linear or nn.Conv2d. Build the model from such modules."
+            )
+        self.axis, self.together = 0, False
+        for axis in (0, 1) if len(batch) > 1 else ():
+            found = self._pooled(batch, axis)
+            if all(_leads(alone[0][name], found.get(name)) for name in self.names):
+                self.axis, self.together = axis, True
+                break
+        self.widths = [alone[0][name].shape[-1] for name in self.names]
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The layers' inputs end to end: (examples, [tokens,] width)."""
+        found = self._pooled(batch, self.axis if len(batch) > 1 else 0)
+        shape = batch.require_labels().shape if self.by_token else (len(batch),)
+        zero = torch.zeros((), device=self.network.device)  # for a layer that did not run
+        parts = (found.get(n, zero).expand(*shape, w) for n, w in zip(self.names, self.widths))
+        return torch.cat(list(parts), -1)
+
+    def _pooled(self, batch: Batch, axis: int) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        last: list[Any] = [None]
+
+        def keep(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+            x = next(iter((*args, *kwargs.values())), None)
+            # Attention's three projections, and an adapter, read the same tensor.
+            if torch.is_tensor(x) and x is not last[0]:
+                last[0] = x
+                if (pooled := self._pool(layer, x, batch, axis)) is not None:
+                    found.setdefault(name, pooled.to(self.network.device, torch.float32))
+
+        with ExitStack() as hooks:
+            for name, layer in self.layers.items():
+                hook = partial(keep, name)
+                hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+            self.network(batch)
+        return found
+
+    def _pool(self, layer: nn.Module, x: Tensor, batch: Batch, axis: int) -> Tensor | None:
+        pool = next((pool for kind, pool in _POOLS.items() if isinstance(layer, kind)), None)
+        if isinstance(layer, nn.Embedding):
+            x = x[..., None]
+        elif x.is_floating_point():
+            x = at_least_single(x)
+        else:
+            return None
+        if pool is not None:
+            side = max(1, int((_MAP_NUMBERS / x.shape[1]) ** (1 / (x.ndim - 2))))
+            x = pool(x, side).flatten(1)
+        elif isinstance(layer, nn.Conv1d):
+            x = x.mT
+        elif x.ndim > 2:
+            x = x.movedim(axis, 0)
+        if not x.numel() or x.shape[:-1].numel() % len(batch):
+            return None
+        x = x.reshape(len(batch), -1, x.shape[-1])
+        apart = self.by_token and x.shape[:2] == batch.require_labels().shape
+        mask = mask_of(batch)
+        mask = torch.ones(x.shape[:2]) if mask is None or mask.shape != x.shape[:2] else mask
+        if isinstance(layer, nn.Embedding):  # which tokens occur
+            ids, size = x.long() % _BUCKETS, min(layer.num_embeddings, _BUCKETS)
+            if apart:
+                return F.one_hot(ids[..., 0], size)
+            mean = x.new_zeros(len(x), size).scatter_reduce_(1, ids[..., 0], mask.to(x), "amax")
+        elif apart:
+            return x.clone()
+        else:
+            mean = (F.normalize(mask.to(x), 1)[:, None] @ x)[:, 0]
+        return mean[:, None] if self.by_token else mean
+
+
+def _with_matrices(network: Network) -> dict[str, nn.Module]:
+    def has_matrix(layer: nn.Module) -> bool:
+        own = any(parameter.ndim > 1 for parameter in layer.parameters(recurse=False))
+        return own or nn.utils.parametrize.is_parametrized(layer)
+
+    modules = dict(network.model.named_modules())
+    inner = ("lora_", "parametrizations")
+    tables = [layer for layer in modules.values() if isinstance(layer, nn.Embedding)]
+    others = sorted(tables, key=lambda table: table.num_embeddings)[:-1]  # of positions, say
+    return {
+        name: layer
+        for name, layer in modules.items()
+        if has_matrix(layer) and layer not in others and not any(part in name for part in inner)
+    }
+
+
+def _leads(alone: Tensor, together: Tensor | None) -> bool:
+    """Whether the first example of a batch has the features that it has alone."""
+    if together is None or together.shape[-1] != alone.shape[-1]:
+        return False
+    return close(together[:1, : alone.shape[1]], alone)
