@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import joblib
@@ -23,6 +24,7 @@ from ._cache import Cache, opened
 from ._measure import Measure
 from .recipe import Recipe
 
+type Observe = Callable[[nn.Module | None], Tensor]
 type TrainFunction = Callable[[Dataset, int], nn.Module]
 
 _EXPLODED = 100.0  # times the size of the other runs' outputs
@@ -58,6 +60,7 @@ class Retrainer:
     Attributes:
         made: How many runs it has made, not counting those found in the cache or made to check it.
         diverged: The runs that `scores` has left out.
+        observe: What is kept of a trained model; by default its outputs for the queries.
     """
 
     def __init__(
@@ -82,6 +85,7 @@ class Retrainer:
             measure,
         )
         self.queries = replace(measure.queries, labels=None)
+        self.observe: Observe = partial(_outputs, queries=self.queries)
         self.n_jobs, self.show_progress = n_jobs, show_progress
         self.outputs: dict[Run, Tensor] = {}
         self.made = 0
@@ -121,7 +125,7 @@ class Retrainer:
         if (seed, attempt) not in self._whole:
             self._say(f"Training on all the data with seed {seed}.")
             self._latest = seed, _train(self.train_fn, self.dataset, self.full(seed))
-            self._whole[seed, attempt] = _outputs(self._latest[1], self.queries)
+            self._whole[seed, attempt] = self.observe(self._latest[1])
         return self._whole[seed, attempt]
 
     def scores(self, runs: Sequence[Run]) -> list[Tensor]:
@@ -171,7 +175,7 @@ class Retrainer:
         if not runs:
             return
         jobs = [
-            joblib.delayed(_job)(self.train_fn, self.dataset, self.queries, group)
+            joblib.delayed(_job)(self.train_fn, self.dataset, self.observe, group)
             for group in self._groups(runs)
         ]
         bar = tqdm(desc="Retraining", total=len(runs), unit="run", disable=not self.show_progress)
@@ -212,13 +216,15 @@ def _in_parallel(jobs: list[Any], n_jobs: int | None) -> Iterator[Any]:
         yield from parallel(jobs)
 
 
-def _job(train_fn: Any, dataset: Dataset, queries: Batch, runs: list[Run]) -> list[tuple[Run, Any]]:
+def _job(
+    train_fn: Any, dataset: Dataset, observe: Observe, runs: list[Run]
+) -> list[tuple[Run, Any]]:
     if len(runs) == 1:
         models = [_train(train_fn, dataset, runs[0])]
     else:
         subsets = torch.tensor([run.kept() for run in runs])
         models = train_fn.train_many(dataset, subsets, runs[0].seed)
-    return [(run, _outputs(model, queries).numpy()) for run, model in zip(runs, models)]
+    return [(run, observe(model).numpy()) for run, model in zip(runs, models)]
 
 
 def _train(train_fn: TrainFunction, dataset: Dataset, run: Run) -> nn.Module | None:
