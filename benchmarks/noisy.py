@@ -187,6 +187,12 @@ TASKS = {
         change=other_value,
         loss=value_loss,
     ),
+    "cifar_cnn": Noisy(
+        partial(shuffled_images, "cifar2", 2000), partial(tasks.small_cnn, 2, 3, 32), adam(3e-3), 25
+    ),
+    "kather_norm": Noisy(
+        partial(shuffled_images, "kather", 1500), tasks.normed_cnn, adam(1e-2), 12
+    ),
     # No constant was chosen on the tasks from here on.
     "bert_pattern": replace(bert, epochs=5, change=next_class),
     "minilm_lora": fine(
@@ -194,11 +200,12 @@ TASKS = {
         *(partial(tuned.with_lora, tuned.classifier, MINILM, "SEQ_CLS"), adamw(3e-3), 4),
     ),
     "mlp_20": Noisy(digits, tasks.mlp, adam(3e-3), 30, noise=0.2),
-    "cifar_cnn": Noisy(
-        partial(shuffled_images, "cifar2", 2000), partial(tasks.small_cnn, 2, 3, 32), adam(3e-3), 25
+    "attention": Noisy(
+        partial(tensors, texts, "toxicity", 2000, vocabulary=2000, length=24),
+        *(tasks.Attender, adam(5e-3), 10),
     ),
-    "kather_norm": Noisy(
-        partial(shuffled_images, "kather", 1500), tasks.normed_cnn, adam(1e-2), 12
+    "kather_cnn": Noisy(
+        partial(shuffled_images, "kather", 1500), partial(tasks.small_cnn, 8, 3, 48), adam(2e-3), 20
     ),
 }
 

@@ -25,6 +25,9 @@ from .gpex.explainer import GPEX
 from .gpex.similarity_map import SimilarityMap
 from .gpex.training import Training
 from .jobs.audit import audit
+from .jobs.report import report
+from .jobs.select import select
+from .jobs.trace import trace
 from .posterior import LowRankPosterior
 from .tracking.tracker import Tracker
 
@@ -54,5 +57,8 @@ __all__ = [
     "load",
     "metrics",
     "recommended",
+    "report",
+    "select",
+    "trace",
     "visualization",
 ]

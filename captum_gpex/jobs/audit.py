@@ -64,7 +64,9 @@ class Audit(Result):
             writer = csv.writer(file)
             writer.writerow(["index", "score", "given", "suggested", *["text"] * texts])
             for index in self.indices[self.scores[self.indices] > UNLABELLED].tolist():
-                labels = (self._examples.label(each[index]) for each in (self.given, self.suggested))
+                labels = (
+                    self._examples.label(each[index]) for each in (self.given, self.suggested)
+                )
                 cells = [*labels] if self._kind == "values" else [*map(csv_text, labels)]
                 if texts:
                     card = self._examples.card(self._examples.read(index), pictures=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -76,6 +77,7 @@ class Evidence:
     """Reads the training set at the final weights, and at weights that never saw its labels.
 
     Attributes:
+        blocks: The positions, in random parts. Units come in their order.
         units: The labels.
         features: The units' features under the Gaussian process, in their order.
         process: Predicts each unit's label from the others.
@@ -89,14 +91,18 @@ class Evidence:
         self.small = not origin.changed and size(problem, names) <= PARAMETERS
         blind = bool(origin.changed) or self.small
         weights = _blind_weights(problem, origin) if blind else {}
-        self.inputs = LayerInputs(problem.at(weights), self.kind.name == "tags", 1 if blind else EARLY)
+        self.inputs = LayerInputs(
+            problem.at(weights), self.kind.name == "tags", 1 if blind else EARLY
+        )
         self.train = problem.train if self.inputs.together else problem.train.sized(1)
 
         order = torch.randperm(len(self.train), generator=seeded(problem.seed), device="cpu")
         per_example = self.kind.known(self.kind.labels(problem.probe.batch)).sum(1).float().mean()
-        count = int(INDUCING / per_example.clamp(min=1))
-        head, rest = self._by_length(order[:count]), self._by_length(order[count:])
-        self.order = torch.cat([head, rest])
+        most = INDUCING // 2 if self.kind.name == "tags" else INDUCING  # a token's pass costs less
+        count = math.ceil(most / per_example.clamp(min=1))
+        self.blocks = [self._by_length(b) for b in (order[:count], *order[count:].split(CHUNK))]
+        self.order = torch.cat(self.blocks)
+        head, rest = self.order[:count], self.order[count:]
         self.final, self.units = self._predicted(problem, self.order, "Predicting")
         if len(self.final) < 2 * FOLDS:
             raise InputError(
@@ -105,28 +111,18 @@ class Evidence:
             )
         problem.budget.require(_COPIES * self.final.nbytes, "The predictions", "Audit a part")
         inducing = torch.cat(list(self._inputs(self.train.batches(head, "Reading features"))))
-        self.embedding = Embedding(inducing[: 2 * INDUCING], self.inputs.widths)
-        others = chain([inducing[2 * INDUCING :]], self._inputs(self.train.batches(rest)))
-        self.features = Shelf(chain([self.embedding.root], self.embedded(others)), problem.budget)
+        self.embedding = Embedding(inducing[:most], self.inputs.widths)
+        others = chain(
+            [inducing[most:]], self._inputs(self.train.batches(rest, "Reading features"))
+        )
+        self.features = Shelf(chain([self.embedding.root], self._embedded(others)), problem.budget)
         self.targets = self._tamed(self.kind.targets(self.units.labels))
         self.process = LeaveOneOut(self.features, self.targets)
 
     def verdict(self) -> Verdict:
         """Weighs the predictions that never saw a label, then adds the model's own."""
-        labels, views = self.units.labels, [self.process(self.targets), *self._out_of_fold()]
-        if self.kind.name == "values":
-            fit = noise.spread(views, labels)
-            doubt = fit.verdict(labels)[0].sigmoid()
-            views[0] = self.process(labels.lerp(fit.centre, doubt)[..., None])
-            fit = noise.spread(views, labels)
-            centre = fit.centre.lerp(self.final[..., 0], FINAL / (1 + FINAL))
-            doubt = fit.verdict(labels)[0].sigmoid()
-            return Verdict(*fit._replace(centre=centre).verdict(labels), doubt)
-        model = noise.confusion(views, labels)
-        spread = (model.logits - model.logits.mean(2, keepdim=True)).square().mean().sqrt()
-        logits = model.logits.lerp(spread * noise.standardised(self.final), FINAL / (1 + FINAL))
-        doubt = model.verdict(labels)[0].sigmoid()
-        return Verdict(*model._replace(logits=logits).verdict(labels), doubt)
+        views = [self.process(self.targets), *self._out_of_fold()]
+        return (self._of_values if self.kind.name == "values" else self._of_classes)(views)
 
     def other(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The features, targets and example of each unit in a batch from outside the set."""
@@ -135,7 +131,7 @@ class Evidence:
         features = self.embedding(torch.cat(list(self._inputs(parts))))
         return features, self.kind.targets(labels[known]), known.nonzero()[:, 0]
 
-    def embedded(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
+    def _embedded(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
         """The features of these layers' inputs, in chunks that are worth a matrix product."""
         waiting: list[Tensor] = []
         for part in inputs:
@@ -145,6 +141,27 @@ class Evidence:
                 waiting = []
         if sum(map(len, waiting)):
             yield self.embedding(torch.cat(waiting))
+
+    def _of_classes(self, views: list[Tensor]) -> Verdict:
+        labels = self.units.labels
+        fit = noise.confusion(views, labels)
+        doubt = fit.verdict(labels)[0].sigmoid()
+        # The model counts double if it has memorised none of the doubtful labels.
+        resisted = (doubt * (self.final.argmax(2) != labels)).sum() / doubt.sum().clamp(min=1e-9)
+        weight = FINAL * (1 + resisted)
+        spread = (fit.logits - fit.logits.mean(2, keepdim=True)).square().mean().sqrt()
+        logits = fit.logits.lerp(spread * noise.standardised(self.final), weight / (1 + weight))
+        return Verdict(*fit._replace(logits=logits).verdict(labels), doubt)
+
+    def _of_values(self, views: list[Tensor]) -> Verdict:
+        labels = self.units.labels
+        fit = noise.spread(views, labels)
+        cleaned = labels.lerp(fit.centre, fit.verdict(labels).sigmoid())
+        fit = noise.spread([self.process(self._tamed(cleaned[..., None])), *views[1:]], labels)
+        centre = fit.centre.lerp(self.final[..., 0], FINAL / (1 + FINAL))
+        # A wrong value that happens to lie near the right one does no harm, and is not counted.
+        doubt = (fit.verdict(labels) > 0).double()
+        return Verdict(fit._replace(centre=centre).verdict(labels), fit.centre, doubt)
 
     def _inputs(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
         for batch in batches:

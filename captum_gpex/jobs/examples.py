@@ -8,7 +8,9 @@ import base64
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
@@ -17,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..errors import InputError
-from ..problem import IGNORED, Batch, Problem, mask_of
+from ..problem import IGNORED, Batch, Problem, isolated, mask_of
 from ..visualization._parts import channels_last, displayable, label_text
 from .page import Card
 
@@ -25,6 +27,7 @@ type Classes = Sequence[str] | Mapping[int, str] | None
 
 _SIDE = 256  # pixels, to which a larger image is shrunk
 _NUMBERS = 64  # of an input that is neither a text nor an image
+_COLOURS = (0.0, 0.45, 1.0), (1.0, 0.45, 0.0)  # of a map, for and against
 _CONTEXT = 6  # tokens before each one, with which it is decoded
 
 
@@ -49,6 +52,13 @@ class Examples:
         named = getattr(self.problem.network.config, "id2label", None)
         if self.classes is None and named and named.get(0) != "LABEL_0":
             object.__setattr__(self, "classes", named)
+
+    @cached_property
+    def link(self) -> str | None:
+        """As in `Objective`. There is none without labels, or at an inner layer."""
+        with suppress(InputError), isolated(self.problem.network.device):
+            return None if self.problem.network.layer else self.problem.objective.link
+        return None
 
     def read(self, index: int) -> Batch:
         """One training example."""
@@ -78,6 +88,20 @@ class Examples:
             card.facts["label"] = label
         return card
 
+    def mapped(self, batch: Batch, shares: Tensor) -> Card:
+        """The first example's text or image, marked by a map of its shape."""
+        if self.ids(batch) is not None:
+            return Card(pieces=marked(self.placed(batch), shares))
+        if not _is_image(first := batch.tensors()[0][0]) or shares.shape != first.shape:
+            return Card()
+        heat, grey = (
+            channels_last(shares).sum(2, keepdim=True),
+            displayable([first])[0].mean(2, True),
+        )
+        colour = torch.where(heat > 0, *torch.tensor(_COLOURS))
+        strength = (heat.abs() / heat.abs().quantile(0.99).clamp(min=1e-30)).clamp(max=1).float()
+        return Card(images={"A map": png(grey.lerp(colour, 0.85 * strength))})
+
     def ids(self, batch: Batch) -> Tensor | None:
         """The first example's real tokens, if it is a text that can be read."""
         whole = (t for t in batch.tensors() if t.ndim == 2 and not t.is_floating_point())
@@ -105,10 +129,17 @@ class Examples:
             pieces.append(after[len(commonprefix([before, after])) :])
         return pieces
 
+    def placed(self, batch: Batch) -> list[str]:
+        """The `pieces` of the first example by position. Padding has an empty one."""
+        ids, mask = self.ids(batch), mask_of(batch)
+        pieces = [] if ids is None else self.pieces(ids)[::-1]
+        real = [True] * len(pieces) if mask is None else mask[0].tolist()
+        return [pieces.pop() if each else "" for each in real]
+
     def label(self, label: Tensor) -> str:
         """A class's name, the names of tags or of the flags that are set, an answer, or numbers."""
         network, label = self.problem.network, label.flatten().cpu()
-        link, width = self.problem.objective.link, self.problem.width
+        link, width = self.link, self.problem.width
         if label.is_floating_point() and link == "softmax" and len(label) > 1:
             label = label.argmax()[None]
         elif link == "sigmoid":
@@ -128,7 +159,7 @@ class Examples:
 
 def marked(pieces: list[str], shares: Tensor) -> list[tuple[str, float]]:
     """Each piece with its share of the largest. Faint ones are left plain."""
-    shares = shares / shares.abs().max().clamp(min=1e-300 if shares.itemsize == 8 else 1e-37)
+    shares = (shares / shares.abs().max()).nan_to_num()
     return list(zip(pieces, (shares * (shares.abs() >= 0.1)).tolist()))
 
 

@@ -60,7 +60,9 @@ class Kind:
 
     def targets(self, labels: Tensor) -> Tensor:
         """Units' labels as what a regression predicts: (units, groups, classes)."""
-        return labels[..., None] if self.name == "values" else F.one_hot(labels, self.classes).float()
+        return (
+            labels[..., None] if self.name == "values" else F.one_hot(labels, self.classes).float()
+        )
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,9 @@ def is_language(problem: Problem) -> bool:
     """Whether the model predicts tokens."""
     network = problem.network
     prediction = network.prediction(problem.probe.outputs)
-    vocabulary = prediction.ndim == 3 and min(prediction.shape[1:]) > 1 and prediction.shape[2] >= 1000
+    vocabulary = (
+        prediction.ndim == 3 and min(prediction.shape[1:]) > 1 and prediction.shape[2] >= 1000
+    )
     return prediction.ndim == 3 and (network.generates or vocabulary)
 
 

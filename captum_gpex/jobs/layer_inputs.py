@@ -16,6 +16,7 @@ from ..problem import Batch, Network, Problem, mask_of
 from ..tensors import at_least_single, close
 
 _MAP_NUMBERS = 1024  # to which a feature map is pooled, unless it has more channels
+_WIDEST = 2**15  # numbers in all layers, beyond which only every few count
 _BUCKETS = 2039  # among which a vocabulary is shared out
 _POOLS = {nn.Conv2d: F.adaptive_avg_pool2d, nn.Conv3d: F.adaptive_avg_pool3d}
 
@@ -40,6 +41,8 @@ class LayerInputs:
         alone = [self._pooled(row, 0) for row in rows]
         self.names = [name for name in alone[0] if all(name in each for each in alone)]
         self.names = self.names[: math.ceil(share * len(self.names))]
+        width = sum(alone[0][name].shape[-1] for name in self.names)
+        self.names = self.names[:: max(1, math.ceil(width / _WIDEST))]
         if not self.names:
             raise InputError(
                 "No submodule of the model with a weight matrix was called on a tensor; expected "

@@ -31,10 +31,6 @@ class Confusion(NamedTuple):
         others = joint.scatter(2, own, -torch.inf)
         return others.logsumexp(2) - joint.gather(2, own)[..., 0], others.argmax(2)
 
-    def posterior(self) -> Tensor:
-        """The probability of each true class."""
-        return (self.logits + self.channel).softmax(2)
-
 
 class Spread(NamedTuple):
     """A right value lies near `centre`. A `share` of all values are drawn from `broad` instead."""
@@ -44,10 +40,10 @@ class Spread(NamedTuple):
     share: Tensor
     broad: Tensor
 
-    def verdict(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-odds that each value is wrong, and the prediction."""
+    def verdict(self, labels: Tensor) -> Tensor:
+        """The log-odds that each value is wrong."""
         near = _student(labels - self.centre, self.scale, _CLEAN)
-        return self.share.logit() + self.broad - near, self.centre
+        return self.share.logit() + self.broad - near
 
 
 def standardised(view: Tensor) -> Tensor:
@@ -82,7 +78,7 @@ def spread(views: list[Tensor], labels: Tensor) -> Spread:
     x, y = x.transpose(0, 1), (labels - middle).T[..., None]
     fit = Spread(middle.expand_as(labels), width, labels.new_tensor(0.1), broad)
     for _ in range(_ROUNDS):
-        right = (-fit.verdict(labels)[0]).sigmoid()
+        right = (-fit.verdict(labels)).sigmoid()
         sizes = ((labels - fit.centre) / fit.scale).square()
         root = (right * (_CLEAN + 1) / (_CLEAN + sizes)).sqrt().T[..., None]
         predicted = x @ torch.linalg.lstsq(x * root, y * root, driver="gelsd").solution

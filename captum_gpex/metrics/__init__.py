@@ -7,6 +7,7 @@ from .mislabels import MislabelReport, mislabel_detection
 from .overlap import OverlapReport, top_overlap
 from .recipe import Recipe
 from .report import Report
+from .subsets import SubsetReport, compare_subset
 
 __all__ = [
     "DatamodelingReport",
@@ -16,6 +17,8 @@ __all__ = [
     "OverlapReport",
     "Recipe",
     "Report",
+    "SubsetReport",
+    "compare_subset",
     "deletion_curves",
     "linear_datamodeling_score",
     "mislabel_detection",

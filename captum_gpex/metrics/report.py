@@ -23,6 +23,7 @@ class Report:
     """
 
     headings: ClassVar[dict[str, str]]
+    subject = "explainer"  # what a row is
 
     def __init__(
         self, samples: Mapping[str, Mapping[str, Tensor]], made: Retrainer | None = None
@@ -44,7 +45,7 @@ class Report:
         """Writes one line for each estimate: explainer, measure, mean, low, high."""
         with open(path, "w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
-            writer.writerow(["explainer", "measure", *Estimate._fields])
+            writer.writerow([self.subject, "measure", *Estimate._fields])
             for name, measure, value in self._records():
                 writer.writerow([csv_text(str(name)), measure, *value])
 
@@ -77,7 +78,7 @@ class Report:
     def _cells(self) -> list[list[str]]:
         columns = [self.estimates(key) for key in self.samples]
         body = [[_printable(name), *(str(c[name]) for c in columns)] for name in self.names]
-        return [["explainer", *(self.headings[key] for key in self.samples)], *body]
+        return [[self.subject, *(self.headings[key] for key in self.samples)], *body]
 
     def _caption(self) -> str:
         left_out = f" Runs that diverged and are left out: {len(self.diverged)}."

@@ -1,0 +1,60 @@
+"""`select` beside random rows and the lowest loss: the table of docs/selection.md.
+
+python -m benchmarks.selection [--noise 0.1] [--seeds 3] [tasks]
+
+A cell is the mean test accuracy after retraining. Finished runs are kept on disk.
+"""
+
+import argparse
+import sys
+from statistics import mean
+
+import torch
+
+import captum_gpex as cg
+from benchmarks.noisy import Bench
+from benchmarks.tables import by_rows
+from captum_gpex.storage.digest import digest
+from captum_gpex.tensors import seeded
+
+
+def row(bench, seeds):
+    size = len(bench.y)
+
+    def accuracy(choose):
+        def run(seed):
+            rows = choose(seed).sort().values
+            return bench.kept(f"{digest(rows)} {seed}", lambda: bench.accuracy(rows, seed))
+
+        return f"{mean(map(run, range(seeds))):.3f}"
+
+    cells = {"All rows": accuracy(lambda _: torch.arange(size))}
+    by_loss = bench.task.loss(bench.outputs, bench.y).argsort()
+    for share in (0.8, 0.25):
+        count = round(share * size)
+        kept = cg.select(bench.model, bench.train_set, bench.validation, share).indices
+        choices = {
+            "random": lambda seed, n=count: torch.randperm(size, generator=seeded(seed, 1))[:n],
+            "lowest loss": lambda _, n=count: by_loss[:n],
+            "`select`": lambda _, rows=kept: rows,
+        }
+        cells |= {f"{share:.0%}: {name}": accuracy(choose) for name, choose in choices.items()}
+    return cells
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=["bert", "cnn", "mlp_20", "cifar_cnn"])
+    parser.add_argument("--noise", type=float, help="the share of wrong labels, if not the task's")
+    parser.add_argument("--seeds", type=int, default=3)
+    options, rows = parser.parse_args(), {}
+    torch.set_num_threads(1)
+    for name in options.tasks:
+        bench = Bench(name, options.noise)
+        rows[f"`{name}`, {bench.task.noise:.0%} wrong"] = cells = row(bench, options.seeds)
+        print(name, bench.task.noise, *cells.values(), file=sys.stderr, flush=True)
+    print(by_rows(rows.items()))
+
+
+if __name__ == "__main__":
+    main()
