@@ -21,7 +21,7 @@ from captum_gpex.tensors import rows as flat
 
 
 def cleanlab(bench):
-    """Its scores for that kind of label, on five-fold predictions: the best, where it has several."""
+    """Each of its scores for that kind of label, on five-fold predictions."""
     from cleanlab import rank
     from cleanlab.multilabel_classification import rank as multilabel
     from cleanlab.regression import rank as regression

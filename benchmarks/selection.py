@@ -32,7 +32,8 @@ def row(bench, seeds):
     by_loss = bench.task.loss(bench.outputs, bench.y).argsort()
     for share in (0.8, 0.25):
         count = round(share * size)
-        kept = cg.select(bench.model, bench.train_set, bench.validation, share).indices
+        data = bench.train_set, bench.validation
+        kept = cg.select(bench.model, *data, share, show_progress=False).indices
         choices = {
             "random": lambda seed, n=count: torch.randperm(size, generator=seeded(seed, 1))[:n],
             "lowest loss": lambda _, n=count: by_loss[:n],

@@ -149,7 +149,7 @@ def audit(
 
 
 def suspicion(evidence: Evidence, verdict: Verdict, tracker: Tracker | None) -> tuple[Tensor, int]:
-    """By position, the log-odds that some label of an example is wrong; and how many such there are."""
+    """By position, the log-odds that an example has a wrong label; and how many have one."""
     odds = verdict.odds.double().clamp(-700, 700).exp().sum(1)
     scores = _by_example(evidence, odds, "sum").log()
     labelled = scores.isfinite()

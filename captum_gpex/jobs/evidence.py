@@ -148,7 +148,10 @@ class Evidence:
         doubt = fit.verdict(labels)[0].sigmoid()
         # The model counts double if it has memorised none of the doubtful labels.
         resisted = (doubt * (self.final.argmax(2) != labels)).sum() / doubt.sum().clamp(min=1e-9)
-        weight = FINAL * (1 + resisted)
+        # It counts less if it fits the labels worse than predictions that never saw them.
+        guess = self.targets.mean(0, keepdim=True)
+        chance, own, blind = (_hits(each, labels) for each in (guess, self.final, fit.logits))
+        weight = FINAL * (1 + resisted) * min(1, max(0, own - chance) / max(blind - chance, 1e-9))
         spread = (fit.logits - fit.logits.mean(2, keepdim=True)).square().mean().sqrt()
         logits = fit.logits.lerp(spread * noise.standardised(self.final), weight / (1 + weight))
         return Verdict(*fit._replace(logits=logits).verdict(labels), doubt)
@@ -212,6 +215,10 @@ class _Lenient(History):
 
     def has_learnt(self, weights: Weights) -> bool:
         return True
+
+
+def _hits(logits: Tensor, labels: Tensor) -> float:
+    return float((logits.argmax(2) == labels).float().mean())
 
 
 def _blind_weights(problem: Problem, origin: Origin) -> Weights:

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -126,7 +125,7 @@ class Examples:
             start = max(0, end - 1 - _CONTEXT)
             before, after = (self.tokenizer.decode(tokens[start:e]) for e in (end - 1, end))
             before, after = before.rstrip("\ufffd"), after.rstrip("\ufffd")
-            pieces.append(after[len(commonprefix([before, after])) :])
+            pieces.append(after[shared(before, after) :])
         return pieces
 
     def placed(self, batch: Batch) -> list[str]:
@@ -169,6 +168,11 @@ def png(image: Tensor) -> str:
     picture.thumbnail((_SIDE, _SIDE))
     picture.save(file, "png")
     return base64.b64encode(file.getvalue()).decode()
+
+
+def shared(a: Sequence, b: Sequence) -> int:
+    """The length of their common start."""
+    return next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
 
 
 def _is_image(example: Tensor) -> bool:

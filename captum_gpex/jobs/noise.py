@@ -137,4 +137,4 @@ def _fitted(x: Tensor, y: Tensor, partners: Tensor) -> tuple[float, Tensor, Tens
 
     optimizer = torch.optim.LBFGS(parameters, max_iter=60, line_search_fn="strong_wolfe")
     optimizer.step(closure)
-    return float(loss()), weights.detach(), offsets.detach(), table()
+    return loss().item(), weights.detach(), offsets.detach(), table().detach()

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..explainers.base import Explainer
 from ..problem import IGNORED, Batch, Collation, Network, integer
-from .examples import Examples, marked
+from .examples import Examples, marked, shared
 from .page import Card, Group, Page, Result
 
 type Prompt = str | Sequence[Mapping[str, Any]]
@@ -130,10 +130,12 @@ def _encoded(
     if chat:
         prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
 
+    appends = tokenizer(".")["input_ids"][1:][-1:] == [tokenizer.eos_token_id]
+    closes = appends and not (chat or network.decodes)  # which would end the text before the answer
+
     def encode(text: str) -> list[int]:
         ids = list(tokenizer(text, add_special_tokens=not chat)["input_ids"])
-        closed = not (chat or network.decodes) and ids[1:][-1:] == [tokenizer.eos_token_id]
-        return ids[:-1] if closed else ids
+        return ids[:-1] if closes else ids
 
     start = encode(prompt)
     if answer is None and start:
@@ -142,8 +144,7 @@ def _encoded(
         end = list(tokenizer(text_target=answer, add_special_tokens=False)["input_ids"])
     else:  # a token may span the seam, as when the prompt ends in a space
         whole = encode(prompt + (answer or ""))
-        shared = next((i for i, (a, b) in enumerate(zip(start, whole)) if a != b), len(start))
-        start, end = whole[:shared], whole[shared:]
+        start, end = whole[: (seam := shared(start, whole))], whole[seam:]
     if not start or not end:
         raise InputError(
             f"The prompt {prompt[:40]!r} or its answer has no token of its own; expected some in "
