@@ -97,7 +97,7 @@ class Examples:
             channels_last(shares).sum(2, keepdim=True),
             displayable([first])[0].mean(2, True),
         )
-        colour = torch.where(heat > 0, *torch.tensor(_COLOURS))
+        colour = torch.tensor(_COLOURS)[(heat[..., 0] < 0).long()]
         strength = (heat.abs() / heat.abs().quantile(0.99).clamp(min=1e-30)).clamp(max=1).float()
         return Card(images={"A map": png(grey.lerp(colour, 0.85 * strength))})
 

@@ -90,7 +90,7 @@ def report(
         predictions, facts = zip(*(_prediction(problem, examples, one) for one in queries))
     call = explainer.influence if queries[0].labelled else explainer.attribute
     both = [
-        _on_cpu(call(inputs, k=k, proponents=side, show_progress=show_progress))  # type: ignore[operator]
+        _on_cpu(call(inputs, k=k, proponents=side, show_progress=show_progress))
         for side in (True, False)
     ]
     found = Explanations(list(predictions), both[0], both[1], queries, list(facts), examples)
