@@ -21,7 +21,7 @@ from benchmarks.fine_tuning import FINE_TUNINGS, collate
 from benchmarks.measure import measure
 from benchmarks.tables import by_rows
 
-TASK = replace(FINE_TUNINGS["bert"], size=12_000, queries=30, mixed_precision=False)
+TASK = replace(FINE_TUNINGS["bert"], size=12_000, queries=30)
 EXPLAINERS = {
     "Tangent": cg.TargetDerivative,
     "EK-FAC": partial(cg.TargetDerivative, kernel=cg.kernels.Influence("ekfac")),
@@ -141,7 +141,10 @@ def scale(options, folder):
         opening, query, scan, update = elsewhere(ask, options, folder, count)
         cells = {"Build (s)": f"{seconds + spent:.1f}", "MiB": f"{mib:,.0f}"}
         cells |= {"Opening (s)": f"{opening:.1f}", "Top ten (s)": f"{query:.2f}"}
-        yield f"{count:,}", cells | {"All scores (s)": f"{scan:.2f}", "`update` (s)": f"{update:.1f}"}
+        yield (
+            f"{count:,}",
+            cells | {"All scores (s)": f"{scan:.2f}", "`update` (s)": f"{update:.1f}"},
+        )
 
 
 PARTS = {part.__name__: part for part in (answers, scale)}

@@ -22,7 +22,7 @@ from ..storage.digest import digest
 from ..tensors import close
 from .engine import Engine, require_finite_features
 from .fits import FITS
-from .rows import Rows, fit_projection
+from .rows import Rows, fit_projection, usual_error
 from .saving import described
 from .term import Block, alpha, visit
 
@@ -87,9 +87,9 @@ class Index:
                     tensors = {name: tensor[each.rows] for name, tensor in tensors.items()}
                 yield each.positions, self.rows.unpacked(tensors, each.scales)
 
-    def project(self, block: Block) -> Block:
+    def project(self, block: Block, role: str = "queries") -> Block:
         """Queries, in the space of the rows."""
-        return [features.as_query() for features in self.rows.of(block, "queries")]
+        return [features.as_query() for features in self.rows.of(block, role)]
 
     def _projection(self) -> dict[str, Any] | None:
         """What the folder holds, if it is sound and for these terms."""
@@ -101,12 +101,13 @@ class Index:
     def _open(self, engine: Engine, found: dict[str, Any] | None) -> bool:
         """Computes what is missing. False if the stored rows are not what the terms now give."""
         train, fresh = self.train, self.train.anywhere(found is None)
-        content: Any = (
-            {"identity": self.identity, "sides": fit_projection(engine, self.rank)}
-            if fresh
-            else found
-        )
-        self.rows = Rows(engine, self.rank, content["sides"])
+        content: Any = found
+        sides = fit_projection(engine, self.rank) if fresh else content["sides"]
+        self.rows = Rows(engine, self.rank, sides)
+        if fresh:
+            content = {"identity": self.identity, "sides": sides}
+            content["error"] = usual_error(engine, self.rows)
+        self.error: float = content["error"]
         self.tag = digest([self.identity, content["sides"]])
         paths = sorted(self.folder.glob(shards.PATTERN))
         known = [s for s in map(shards.opened, paths) if s and s.notes["tag"] == self.tag]

@@ -29,9 +29,9 @@ def rescored(engine: Engine, index: Index, block: Block, k: int, largest: bool) 
 
     An estimate's error is in proportion to the lengths of the query's and the example's rows.
     """
-    sign, rough, train = 1 if largest else -1, index.project(block), engine.train
+    sign, rough, train = 1 if largest else -1, index.project(block, "candidates"), engine.train
     squares = torch.stack([features.scale for features in rough], 1).square()
-    lengths, prior = index.scales.to(squares).square(), 2 / index.rows.width**0.5
+    lengths, prior = index.scales.to(squares).square(), 2 * index.error
 
     def hopes() -> Iterator[tuple[Tensor, Tensor]]:
         for positions, scores in engine.products(rough, engine.source):
@@ -42,7 +42,7 @@ def rescored(engine: Engine, index: Index, block: Block, k: int, largest: bool) 
     spread = sum(q[:, None] * g[candidates] for q, g in zip(squares.T, lengths)).sqrt()  # type: ignore[union-attr]
     estimates, spread = hoped - prior * spread, spread.clamp(min=1e-300)
     exact, known = torch.zeros_like(hoped), torch.zeros_like(hoped, dtype=torch.bool)
-    wanted, count = known.scatter(1, estimates.topk(min(k + 8, len(train))).indices, True), k + 8
+    wanted, count = known.scatter(1, hoped.topk(min(k + 8, len(train))).indices, True), k + 8
     while wanted.any():
         positions = candidates[wanted].unique().cpu()
         exact += sign * train.total(_at(candidates, engine.exactly(block, train.own(positions))))

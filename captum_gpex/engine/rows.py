@@ -17,6 +17,7 @@ from .engine import Engine
 from .term import Block, alpha
 
 _EXAMPLES, _QUERIES = 24, 8  # in the samples to which a projection is fitted
+_TASK = "Fitting the projection"
 _DENSE = ""  # the name of a row's part that holds all matrices but the tables
 
 type Fitted = list[dict[str, Any]]  # for each term, the examples' and the queries' sides and gains
@@ -46,7 +47,7 @@ def fit_projection(engine: Engine, rank: int) -> Fitted:
             )
 
     def blocks(positions: Tensor, size: int = 2**62) -> Iterator[Block]:
-        batches = train.sized(size).batches(positions, "Fitting the projection")
+        batches = train.sized(size).batches(positions, _TASK)
         return map(engine.embedding(alpha), batches if any(sides) else ())
 
     sample = train.spread(2 * _EXAMPLES)
@@ -69,22 +70,19 @@ def _settled(sides: Mapping[tuple[str, int], tuple[Side, int]]) -> dict[str, Any
     """A gain makes each factor as long in examples as in queries, relative to the whole."""
     totals = {name: side.totals for (name, _), (side, _) in sides.items()}
     whole = sum(totals.values())
-    found: dict[str, Any] = {"examples": {}, "queries": {}}
+    found: dict[str, Any] = {"examples": {}, "queries": {}, "trust": {}}
     for (name, axis), (side, kept) in sides.items():
         own, other = (totals[name] / whole).tolist()
         last = axis or (name, 1) not in sides
         gain = min(max(other / own, 1e-8), 1e8) ** 0.25 if last and own > 0 < other else 1
-        key, (first, second) = f"{name}:{('left', 'right')[axis]}", side.pair(kept)
+        key, (first, second, trust) = f"{name}:{('left', 'right')[axis]}", side.pair(kept)
         found["examples"][key], found["queries"][key] = first * gain, second / gain
+        found["trust"][key] = trust
     return found
 
 
 class Rows:
-    """Makes rows of features, and features of stored rows.
-
-    Attributes:
-        width: How many numbers a row's largest term has, beside its tables.
-    """
+    """Makes rows of features, and features of stored rows."""
 
     def __init__(self, engine: Engine, rank: int, fitted: Fitted) -> None:
         self.kernels, self.like = [term.kernel for term in engine.terms], _like(engine)
@@ -92,6 +90,10 @@ class Rows:
             role: [{key: side.to(self.like) for key, side in term[role].items()} for term in fitted]
             for role in ("examples", "queries")
         }
+        self.sides["candidates"] = [
+            {key: side * term["trust"][key][:, None].to(side) for key, side in sides.items()}
+            for term, sides in zip(fitted, self.sides["queries"])
+        ]
         self.sizes = [
             {
                 name: math.prod(shape)
@@ -100,10 +102,12 @@ class Rows:
             }
             for kernel in self.kernels
         ]
-        self.width = max(1, *(sum(sizes.values()) for sizes in self.sizes))
 
     def of(self, block: Block, role: str) -> Block:
-        """The rows of "examples" or "queries". Their scales are their lengths."""
+        """The rows of "examples" or "queries", whose scales are their lengths.
+
+        Queries for "candidates" weigh their noisy parts less: that biases scores, but ranks better.
+        """
         return [*map(self._term, block, self.sizes, self.sides[role])]
 
     def packed(self, block: Block) -> dict[str, Tensor]:
@@ -148,6 +152,23 @@ class Rows:
         lengths = sum(factor.squared_norms() for factor in found.values()).sqrt().clamp(min=1e-3)  # type: ignore[union-attr]
         unit = {name: _divided(factor, lengths) for name, factor in found.items()}
         return Features(unit, features.scale * wide(top) * wide(lengths) * (largest > 0).any(0))
+
+
+def usual_error(engine: Engine, rows: Rows) -> float:
+    """That of a candidate's estimate on a sample, relative to the lengths of the two rows."""
+    train, embedding, errors = engine.train, engine.embedding(alpha), [torch.zeros(1)]
+    sample = train.spread(_EXAMPLES + _QUERIES // 2)
+    asked, examples = sample.flip(0).tensor_split([min(_QUERIES // 2, len(sample) // 2)])
+    batches = train.sized(engine.block_size(1)).batches(asked, _TASK)
+    for queries in map(engine.prepared, map(embedding, batches)):
+        rough = rows.of(queries, "candidates")
+        for block in map(embedding, train.batches(examples, _TASK)):
+            stored = rows.of(block, "examples")
+            each = zip(queries, block, rough, stored)
+            error = sum(q.inner(g) - r.inner(s) for q, g, r, s in each)
+            squares = sum((r.scale[:, None] * s.scale) ** 2 for r, s in zip(rough, stored))
+            errors.append((error**2 / squares).flatten().cpu())  # type: ignore[union-attr]
+    return train.first(float(torch.cat(errors).nanmean().sqrt()))
 
 
 def _kept_shapes(kernel: Kernel, rank: int) -> Shapes:

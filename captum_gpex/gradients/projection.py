@@ -3,7 +3,7 @@
 A query `Q` gets `L′ Q R′ᵀ`, with `E[Lᵀ L′] = I` and likewise on the right. On each side a sample
 gives the strongest directions, and the variances `a` of examples and `b` of queries along them.
 Examples are scaled by `(b / a)^¼` and queries by its inverse, which makes both equally long. The
-directions with the largest `√(a b)` are then kept as they are, and the rest are mixed at random.
+directions with the largest `√(a b)` are kept as they are, and the rest are mixed at random.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ from .factors import LARGE, Dense, Factor, Lookup, Outer, Tied
 
 type Sides = Mapping[str, Tensor]  # by "name:left" and "name:right"
 
+TABLE = 4  # times the rank, the numbers that a table keeps for each position
+EXACT = 0.75  # the most of a side's rows that keep one direction each
 _SPAN = 128  # directions of a side that the sample is asked for
 _FAINT = 1e-3  # of the mean variance, which is added to each
 
@@ -55,7 +57,7 @@ def projected(factor: Factor, name: str, sides: Sides) -> Factor:
 def kept_shape(shape: tuple[int, int], rank: int, table: bool = False) -> tuple[int, int]:
     """About `rank²` numbers. A large table keeps all of its rows, since an example uses few."""
     if table:
-        return shape[0], min(shape[1], rank)
+        return shape[0], min(shape[1], TABLE * rank)
     height = min(shape[0], rank**2 // min(shape[1], rank))
     return height, min(shape[1], rank**2 // height)
 
@@ -96,8 +98,8 @@ class Side:
         for vectors in self._vectors(factor, self.basis.T, None):
             self.moments[int(query)] += vectors.T @ vectors
 
-    def pair(self, kept: int) -> tuple[Tensor, Tensor]:
-        """`L` and `L′`, each with `kept` rows."""
+    def pair(self, kept: int) -> tuple[Tensor, Tensor, Tensor]:
+        """`L` and `L′`, each with `kept` rows, and the share of each row's product that is no noise."""
         totals = self.totals.clamp(min=1e-300)[:, None, None]
         moments = wide(self.moments) / totals * self.size
         moments = moments if self.totals[1] else moments[[0, 0]]
@@ -107,10 +109,15 @@ class Side:
         rest = (self.size - variances.sum(1, keepdim=True)).clamp(min=0) / max(others, 1)
         a, b = torch.cat([variances, rest], 1) + _FAINT
         weights, order = (a * b).sqrt()[:-1].sort(descending=True)
-        # Mixing `d` directions of weights `w` into `r` has the variance `(Σ w)² (1 / r − 1 / d)`.
-        counts = torch.arange(min(kept, len(turn))).to(weights)
-        tails = weights.flip(0).cumsum(0).flip(0)[: len(counts)] + others * (a * b).sqrt()[-1]
-        top = int((tails**2 * (1 / (kept - counts) - 1 / (self.size - counts))).argmin())
+        counts = torch.arange(min(int(EXACT * kept) + 1, len(turn))).to(weights)
+        sums, squares = (
+            (weights**power).flip(0).cumsum(0).flip(0)[: len(counts)]
+            + others * (a * b)[-1] ** (power / 2)
+            for power in (1, 2)
+        )
+        # Mixing `d` directions of weights `w` into `r` adds `(Σ w)² (1 / r − 1 / d)` to `Σ w²`.
+        trusts = squares / (squares + sums**2 * (1 / (kept - counts) - 1 / (self.size - counts)))
+        top = int((squares * (1 - trusts)).argmin())
         basis, scales = self.basis @ turn.to(self.basis), ((b / a) ** 0.25).to(self.basis)
         spanned = torch.cat([basis[:, order[:top]], self._random(self.size, kept - top)], 1)
         rows = torch.linalg.qr(spanned).Q.T.contiguous()
@@ -118,7 +125,7 @@ class Side:
         first, second = (
             s[-1] * rows + (rows @ basis * (s[:-1] - s[-1])) @ basis.T for s in (scales, 1 / scales)
         )
-        return first, second
+        return first, second, torch.where(torch.arange(kept) < top, 1, trusts[top].cpu()).to(rows)
 
     def _vectors(
         self, factor: Factor, own: Tensor | None, other: Tensor | None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from xxhash import xxh3_128
+from xxhash import xxh3_64_digest, xxh3_128
 
 
 def digest(value: Any) -> str:
@@ -18,10 +18,22 @@ def digest(value: Any) -> str:
 
 
 def short_digest(value: Any) -> bytes:
-    """Eight bytes of the same kind of hash."""
-    total = xxh3_128()
-    _feed(total, value)
-    return total.digest()[:8]
+    """Eight bytes of another hash, which is faster for one small example."""
+    return xxh3_64_digest(repr(_plain(value)).encode())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return (
+            value.tolist()
+            if value.numel() <= 256 and not value.is_floating_point()
+            else digest(value)
+        )
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    if isinstance(value, Mapping):
+        return [(key, _plain(item)) for key, item in value.items()]
+    return value if isinstance(value, str | int | float | None) else digest(value)
 
 
 def bits(tensor: Tensor) -> memoryview:
