@@ -45,6 +45,12 @@ class Engine:
         """A hash of each training example, as it was when this was first asked for."""
         return keys_of(self.train)
 
+    def knowing_rows(self) -> Self:
+        """Reads the `keys` now if an importance goes by position, before any example is edited."""
+        if any(term.importance.by_position(self.train) is not None for term in self.terms):
+            _ = self.keys
+        return self
+
     def adopting(self, old: Engine, places: Tensor) -> Self:
         """Takes over the features that `old` kept of the examples that stood at these positions."""
         ratio, kept = len(old.train) / len(self.train), places >= 0

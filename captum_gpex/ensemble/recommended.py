@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..engine import Engine, alpha
@@ -16,6 +17,7 @@ from ..tracking.checks import check_tracker, require_tracker
 from ..tracking.tracker import Tracker
 from .members import influence_functions
 from .plan import Sources, is_small
+from .sizes import extended
 from .sketches import sketches
 
 
@@ -92,4 +94,11 @@ class Recommended(Explainer):
         engine.store = engine.source = engine.stored(
             engine.embedding(alpha), f"Scoring by {self.history}"
         )
-        return engine
+        return engine.knowing_rows()
+
+    def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
+        if old.terms[0].importance.by_position(old.train) is None:
+            return super()._updated(old, new, places)
+        sizes = extended(old, new, places)
+        terms = [replace(t, importance=replace(t.importance, sizes=sizes)) for t in new.terms]  # type: ignore[call-arg]
+        return Engine(new.problem, terms).adopting(old, places)

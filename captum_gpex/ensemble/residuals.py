@@ -23,6 +23,7 @@ class Residual(Importance):
         local: Whether `f` is at the term's weights, or at the model's own.
     """
 
+    positional = "sizes"
     temperature: float
     sizes: Tensor | None
     power: float = 0.0

@@ -72,7 +72,9 @@ def load(
         for each, values in content["losses"].items():
             if not close(samples[each].cpu(), values, 0.02):
                 raise InputError(f"`{each}` is not the loss of {name}; pass that one.")
-        explainer._engine = Engine(problem, restored(problem, kernel, content["terms"]))
+        explainer._engine = Engine(
+            problem, restored(problem, kernel, content["terms"])
+        ).knowing_rows()
     return explainer
 
 

@@ -378,6 +378,15 @@ def _scratch(like: Tensor) -> int:
     return _SCRATCH if like.is_cpu else 16 * _SCRATCH
 
 
+def as_lookup(factor: Factor) -> Lookup:
+    """The same matrices, in that form."""
+    if isinstance(factor, Lookup):
+        return factor
+    values = factor.dense()
+    index = torch.arange(values.shape[1], device=values.device).expand(values.shape[:2])
+    return Lookup(index, values, values.shape[1])
+
+
 def add(factors: Sequence[Factor]) -> Factor:
     """The sum of the same examples' gradients from several uses of a parameter."""
     heads, tables = ([f for f in factors if type(f) is kind] for kind in (Outer, Lookup))

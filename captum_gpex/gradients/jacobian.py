@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from .factors import Dense, Factor, Outer, add
 from .features import Features, Shapes, normalised
 from .general import GeneralRoute
 from .graph import Graph, Plan, Use
-from .rules import RULES, Layout
+from .rules import RULES, Layout, shared_rows
 from .smoothing import Smoothing
 
 
@@ -172,7 +172,11 @@ class Jacobian:
             return Outer(factor.right, factor.left)
         # The chain rule carries each example's gradient from the operand back to the parameter.
         values = factor.shaped(shape).to(delta.dtype)
-        parameter = self.parameters[name]
+        parameter, source = self.parameters[name], cast(Any, edge.node)
+        if source.name() == "EmbeddingBackward0" and source.next_functions[0][0].name().endswith(
+            "AccumulateGrad"
+        ):
+            return shared_rows(source, at_least_single(values), len(parameter))
 
         def back(gradient: Tensor) -> Tensor:
             options: Any = {"retain_graph": True, "materialize_grads": True}

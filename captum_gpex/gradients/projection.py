@@ -99,7 +99,7 @@ class Side:
             self.moments[int(query)] += vectors.T @ vectors
 
     def pair(self, kept: int) -> tuple[Tensor, Tensor, Tensor]:
-        """`L` and `L′`, each with `kept` rows, and the share of each row's product that is no noise."""
+        """`L` and `L′` with `kept` rows, and the share of each row's products that is no noise."""
         totals = self.totals.clamp(min=1e-300)[:, None, None]
         moments = wide(self.moments) / totals * self.size
         moments = moments if self.totals[1] else moments[[0, 0]]

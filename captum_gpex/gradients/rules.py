@@ -135,12 +135,22 @@ def _embedding_axes(node: Node, output: Sequence[int], operand: Sequence[int]) -
 
 
 def _embedding(node: Node, delta: Tensor, split: Split, operand: Sequence[int]) -> Factor:
-    index, values = split(node._saved_indices).flatten(1).long(), split(delta).flatten(1, -2)
-    if 0 <= node._saved_padding_idx < operand[0]:
+    index, values = split(node._saved_indices).flatten(1), split(delta).flatten(1, -2)
+    return _looked_up(node, index.long(), values, operand[0])
+
+
+def shared_rows(node: Node, gradients: Tensor, height: int) -> Lookup:
+    """From each example's gradient by an embedding that all share, such as that of positions."""
+    index = node._saved_indices.flatten().long().repeat(len(gradients), 1)
+    return _looked_up(node, index, gradients.reshape(*index.shape, -1), height)
+
+
+def _looked_up(node: Node, index: Tensor, values: Tensor, height: int) -> Lookup:
+    if 0 <= node._saved_padding_idx < height:
         values = values * (index != node._saved_padding_idx)[..., None]
     if node._saved_scale_grad_by_freq:
         values = values / (index[:, :, None] == index[:, None]).sum(2, keepdim=True)
-    return Lookup(index, values, operand[0])
+    return Lookup(index, values, height)
 
 
 def _layer_norm_axes(node: Node, output: Sequence[int], operand: Sequence[int]) -> Sequence[int]:
