@@ -24,6 +24,7 @@ class Dual(Importance):
     `offset` is that of a regression whose outputs lie far from zero.
     """
 
+    is_mean, positional = False, "values"
     values: Tensor
     weights: Tensor
     offset: Tensor | None = None
@@ -65,8 +66,16 @@ class SurrogateDerivative(KernelMachine):
 
     def _build(self, problem: Problem) -> Engine:
         require_surrogate(problem)
-        link, centre = problem.objective.link, None
-        engine = Engine(problem, fitted(problem, self.kernel, Descent()))
+        return self._solved(Engine(problem, fitted(problem, self.kernel, Descent())))
+
+    def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
+        require_surrogate(new.problem)
+        return self._solved(
+            Engine(new.problem, [replace(t, importance=Descent()) for t in new.terms])
+        )
+
+    def _solved(self, engine: Engine) -> Engine:
+        problem, link, centre = engine.problem, engine.problem.objective.link, None
         matrix, train = KernelMatrix(engine), engine.train
         offset = torch.zeros_like(matrix.targets)
         if _is_linearised(engine):
@@ -76,7 +85,7 @@ class SurrogateDerivative(KernelMachine):
         # Away from the squared loss, a tenth of the bound is nearer the typical curvature.
         typical = matrix.loss.steepness() / (10 if link else 1)
         solvers = matrix.resolvent(len(train) * self.l2 / typical), matrix.newton(self.l2)
-        limits = self.l2, self.tolerance, problem.budget.queries
+        limits: Any = self.l2, self.tolerance, problem.budget.queries
         values = solve(matrix, *solvers, matrix.loss, matrix.targets, offset, *limits)
         pairs = zip(engine.terms, matrix.weights(values))
         return Engine(problem, [replace(t, importance=Dual(values, w, centre)) for t, w in pairs])

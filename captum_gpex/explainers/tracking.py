@@ -1,6 +1,6 @@
 """The tracking representer: each example's loss gradients, summed over training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..engine import Engine, Importance, Site, fitted
+from ..engine import Engine, Importance, Site, Term, fitted
 from ..errors import InputError
 from ..kernels import Kernel
 from ..problem import (
@@ -34,6 +34,8 @@ from .target import Descent
 
 @dataclass(frozen=True, eq=False)
 class _Recorded(Importance):
+    is_mean = False
+
     def own(self, at: Site) -> tuple[Tensor, Tensor]:
         return super().own(at) if at.batch.role == "query" else (self.slope(at), self.alpha(at))
 
@@ -42,6 +44,7 @@ class _Recorded(Importance):
 class Tracked(_Recorded):
     """`α` by position, as it was recorded."""
 
+    positional = "values"
     values: Tensor
 
     def alpha(self, at: Site) -> Tensor:
@@ -49,10 +52,9 @@ class Tracked(_Recorded):
         prediction = at.problem.network.prediction(outputs)
         if values.ndim == prediction.ndim > 2:  # batches differ in their padding
             values, mask = fitted_to(values, prediction.shape[1:]), mask_of(at.batch)
-            by_token = mask is not None and mask.shape == values.shape[:2]
-            values = (
-                rolled(values, mask, 1) if by_token and not at.problem.network.decodes else values
-            )
+            tokens = mask is not None and mask.shape == values.shape[:2]
+            if mask is not None and tokens and not at.problem.network.decodes:
+                values = rolled(values, mask, 1)
         return fitted_to(rows(values), [outputs[0].numel()])
 
 
@@ -63,6 +65,7 @@ class Replayed(_Recorded):
     With `sizes`, each example's is scaled so that its entries' magnitudes sum to its size.
     """
 
+    positional = "sizes"
     weights: list[Weights]
     rates: list[float]
     sizes: Tensor | None = None
@@ -161,9 +164,16 @@ class TrackingRepresenter(Explainer):
                 )
         if self._fits_surrogate:
             require_surrogate(problem)
-        engine = Engine(problem, fitted(problem, self.kernel, Descent()))
-        importance = self._source(engine)
-        return Engine(problem, [replace(term, importance=importance) for term in engine.terms])
+        return self._sourced(problem, fitted(problem, self.kernel, Descent()))
+
+    def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
+        if self._source is None or self.tracker is not None:
+            return super()._updated(old, new, places)
+        return self._sourced(new.problem, [replace(t, importance=Descent()) for t in new.terms])
+
+    def _sourced(self, problem: Problem, terms: Sequence[Term]) -> Engine:
+        importance = self._source(Engine(problem, terms))  # type: ignore[misc]
+        return Engine(problem, [replace(term, importance=importance) for term in terms])
 
 
 def _recorded(tracker: Tracker, engine: Engine) -> Importance:
@@ -186,8 +196,8 @@ def _over(checkpoints: list[Any], load: LoadFunction | None, engine: Engine) -> 
     problem, train = engine.problem, engine.train
     read = (read_checkpoint(problem.network.given, each, load) for each in checkpoints)
     if problem.probe.outputs.ndim > 2 or problem.network.readout is not None:
-        weights, rates = zip(*read)
-        return Replayed(list(map(dict, weights)), [rate / len(train) for rate in rates])
+        saved, rates = zip(*read)
+        return Replayed(list(map(dict, saved)), [rate / len(train) for rate in rates])
     total: Any = 0
     for weights, rate in read:
         then = problem.at(weights)
