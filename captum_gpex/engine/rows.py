@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..gradients import Dense, Factor, Features, Lookup, Shapes
+from ..gradients.factors import as_lookup
 from ..gradients.projection import Side, is_table, kept_shape, projected
 from ..kernels import Kernel
 from ..tensors import seeded, wide
@@ -112,7 +113,7 @@ class Rows:
         for term, features in enumerate(block):
             for name, factor in features.factors.items():
                 if name != _DENSE:
-                    factor = _as_lookup(factor)
+                    factor = as_lookup(factor)  # long examples may have made it dense
                     tensors[f"{term} index {name}"] = factor.index.int()
                 tensors[f"{term} values {name}"] = factor.tensors[-1].half()
         return tensors
@@ -163,12 +164,3 @@ def _divided(factor: Factor, divisors: Tensor) -> Factor:
     if isinstance(factor, Lookup):
         return Lookup(factor.index, factor.values / divisors[:, None, None], factor.shape[0])
     return Dense(factor.dense() / divisors[:, None, None])
-
-
-def _as_lookup(factor: Factor) -> Lookup:
-    """A batch of long examples may have made its tables dense."""
-    if isinstance(factor, Lookup):
-        return factor
-    values = factor.dense()
-    index = torch.arange(values.shape[1], device=values.device).expand(values.shape[:2])
-    return Lookup(index, values, values.shape[1])

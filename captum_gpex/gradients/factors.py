@@ -374,6 +374,15 @@ class Tied(Factor):
         return self.head.combine(weights).add_(self.table.combine(weights))
 
 
+def as_lookup(factor: Factor) -> Lookup:
+    """The same matrices as a `Lookup`, of all their rows unless they are one already."""
+    if isinstance(factor, Lookup):
+        return factor
+    values = factor.dense()
+    index = torch.arange(values.shape[1], device=values.device).expand(values.shape[:2])
+    return Lookup(index, values, values.shape[1])
+
+
 def _scratch(like: Tensor) -> int:
     return _SCRATCH if like.is_cpu else 16 * _SCRATCH
 

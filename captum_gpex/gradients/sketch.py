@@ -5,17 +5,15 @@ Each side scales its coordinates as Adam would, keeps the strongest directions, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from ..tensors import product, seeded, turned, turned_both, wide
-from .convolution import Convolution
-from .factors import Dense, Factor, Lookup, Outer
+from ..tensors import product, seeded, turned, wide
+from .factors import Factor, Lookup, Outer, as_lookup
 from .features import Features, Shapes
-
-type Sides = Mapping[str, Tensor]  # by "name:left" and "name:right"
+from .projection import Sides, between
 
 _SPAN = 256  # directions of a covariance that are estimated, and so the most that a side keeps
 _FAINT = 1e-3  # of the mean: coordinates below it are not scaled up, and directions fade out
@@ -44,7 +42,7 @@ class Moments:
         """Counts these gradients, without their scales."""
         for name, factor in gradients.factors.items():
             if name in self.tables:
-                factor = _as_lookup(factor)
+                factor = as_lookup(factor)
                 squares = factor.values.square().sum(2).flatten()
                 self.sums[f"{name}:left"][0].index_add_(0, factor.index.flatten(), squares)
                 self._count(f"{name}:right", factor.values.flatten(0, 1))
@@ -103,18 +101,9 @@ def sketched(gradients: Features, sides: Sides) -> Features:
 
 def _between(left: Tensor, factor: Factor, right: Tensor) -> Factor:
     if left.ndim == 1:
-        rows = _as_lookup(factor)
+        rows = as_lookup(factor)
         return Lookup(rows.index, turned(rows.values, right) * left[rows.index, None], len(left))
-    if isinstance(factor, Convolution):  # the patches are never cut out
-        shape = (len(right), factor.inputs.shape[1], *factor.geometry.kernel)
-        filters = Dense(right[None]).shaped(shape)[0]
-        moved = torch.convolution(factor.inputs, filters, None, *factor.geometry.options())
-        return Outer(turned(factor.left, left), moved.flatten(2).mT)
-    if isinstance(factor, Outer):
-        return Outer(turned(factor.left, left), turned(factor.right, right))
-    if isinstance(factor, Lookup):
-        return Outer(left.T[factor.index], turned(factor.values, right))
-    return Dense(turned_both(factor.dense(), left, right))
+    return between(left, factor, right)
 
 
 def _vectors(factor: Factor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -126,11 +115,3 @@ def _vectors(factor: Factor) -> Iterator[tuple[Tensor, Tensor]]:
     else:
         for part in factor.parts(factor.shape[0] * factor.shape[1]):
             yield (values := part.dense()).mT.flatten(0, 1), values.flatten(0, 1)
-
-
-def _as_lookup(factor: Factor) -> Lookup:
-    if isinstance(factor, Lookup):
-        return factor
-    values = factor.dense()
-    index = torch.arange(values.shape[1], device=values.device).expand(values.shape[:2])
-    return Lookup(index, values, values.shape[1])

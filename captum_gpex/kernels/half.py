@@ -43,6 +43,9 @@ class HalfInfluence(Influence):
         own = {name: getattr(self, name) for name in ("half", "stiffness", "rows", "smooth")}
         return own | {"layers": super().settings()["layers"]}
 
+    def _decay(self, temperature: float) -> None:
+        """The stiffness sets the damping."""
+
     def _solver(self, temperature: float) -> Curvature:
         members = self.context.train.half(self.half, self.context.seed)
         arguments = (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..curvature import CURVATURES, Curvature, choose
+from ..curvature.decay import weight_decay
 from ..errors import InputError
 from ..gradients import Features
 from ..problem import Checkpoints, Layer, Problem, Temperature, check_temperature, positive
@@ -22,7 +23,8 @@ class Influence(NTK):
             tolerance at any size, but slow; "ekfac" and "low_rank" are approximations whose cost
             is linear in the training set, and "blend" is their mean. "auto" is "exact" for small
             models and "blend" for the rest.
-        damping: Absolute: on a convex model, the weight decay. None scales it to the curvature.
+        damping: Absolute. By default the weight decay, if the weights show that training converged
+            under one, and otherwise it is scaled to the curvature.
         temperature: Divides the logits in `H`, which keeps a confident model's curvature from
             resting on a few examples. "auto" is the least at which the mean top probability on the
             training set is at most 0.9.
@@ -66,7 +68,7 @@ class Influence(NTK):
         self.solver = self._solver(temperature)
         return {
             "temperature": torch.tensor(temperature, dtype=torch.float64),
-            **self.solver.fit(self.damping),
+            **self.solver.fit(self.damping or self._decay(temperature)),
         }
 
     def restore(self, state: State) -> None:
@@ -87,6 +89,11 @@ class Influence(NTK):
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("curvature", "damping", "temperature")}
         return own | super().settings()
+
+    def _decay(self, temperature: float) -> float | None:
+        problem = self.context.limited(self.example_bytes())
+        labelled = problem.probe.batch.labelled and temperature == 1
+        return weight_decay(problem, self.jacobian) if labelled else None
 
     def _solver(self, temperature: float) -> Curvature:
         problem = self.context.limited(self.example_bytes())

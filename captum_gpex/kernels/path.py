@@ -98,6 +98,7 @@ class Sketch(Traced):
     """
 
     jacobian: _Untied
+    fits_data = True
 
     def __init__(
         self, layers: Layer | Sequence[Layer] | None = None, rank: int | None = None
@@ -141,7 +142,11 @@ class Sketch(Traced):
                 slope = (normalised(v)[0].to(logits) * logits).sum(1) * self.state[SCALE]
                 return Features({**found.factors, SCALE: Dense(slope)}, found.scale)
 
-            yield Trace(trace.outputs, features)
+            def by_position(v: Tensor, lengths: Sequence[int]) -> list[Features]:
+                split: Any = trace.by_position
+                return [sketched(part, self.state) for part in split(v, lengths)]
+
+            yield Trace(trace.outputs, features, by_position)
 
     def example_bytes(self) -> int:
         return super().example_bytes() + self._gradient_bytes
