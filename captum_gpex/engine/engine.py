@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import NumericalError
-from ..gradients import Chunk, Features, Store, Trace, normalised
+from ..gradients import Chunk, Dense, Factor, Features, Outer, Store, Trace, normalised
 from ..problem import Batch, Problem, keys_of
 from ..tensors import require_finite
 from . import ranking
@@ -89,6 +90,7 @@ class Engine:
         for block in [summed(blocks)] if aggregate else blocks:
             ranking.require_room(self.problem, count := count + len(block[0]), k, groups)
             block = self.prepared(block)
+            block = block if self.index else _written(block, self.problem.budget.queries)
             results.append(self._answer(block, k, largest, groups))
         result = ranking.join(results)
         return ranking.indexed(result, self.train) if groups is None else result
@@ -185,6 +187,22 @@ def summed(blocks: Iterable[Block]) -> Block:
         sums = [features.combine(features.scale.new_ones(1, len(features))) for features in block]
         total = [new.plus(old) for new, old in zip(sums, total)] or sums
     return total
+
+
+def _written(block: Block, room: int) -> Block:
+    """Queries with those matrices written out, as room allows, that each batch would form anew."""
+    room -= sum(features.nbytes for features in block)
+
+    def form(factor: Factor) -> Factor:
+        nonlocal room
+        size = math.prod(factor.shape)
+        more = len(factor) * size * factor.tensors[-1].element_size() - factor.nbytes
+        if type(factor) is not Outer or factor.product_cost() < size or more > room:
+            return factor
+        room -= more
+        return Dense(factor.dense())
+
+    return [features.map(form) for features in block]
 
 
 def _own(at: Site, trace: Trace) -> Tensor:

@@ -19,7 +19,7 @@ class Descent(Importance):
     temperature: float = 1.0
 
     def alpha(self, at: Site) -> Tensor:
-        return at.final.descent(self.temperature) / len(at.problem.train)
+        return at.final.descent(self.temperature).div_(len(at.problem.train))
 
     def own(self, at: Site) -> tuple[Tensor, Tensor]:
         return super().own(at) if self.temperature == 1 else (self.slope(at), self.alpha(at))

@@ -16,7 +16,7 @@ from .batch import IGNORED
 from .hessian import Hessian
 from .losses import Loss
 from .network import Network
-from .per_example import LossFunction, next_token_cross_entropy, token_cross_entropy
+from .per_example import LossFunction, next_token_cross_entropy, token_cross_entropy, token_gradient
 
 _SATURATED = 100.0  # a logit whose probability rounds to 0 or 1
 
@@ -77,6 +77,8 @@ class Objective:
         if self.link == "sigmoid":
             up, down = self._sigmoid_weights(logits, labels)
             return up * logits.sigmoid() - down * (-logits).sigmoid()
+        if (gradient := token_gradient(self.loss.function, logits, labels)) is not None:
+            return gradient
         gradient = self._autograd(logits, labels)
         if self.link == "softmax":  # p − 1 rounds to zero, but the entries sum to zero
             top = logits.max(self.axis, keepdim=True).indices

@@ -39,7 +39,30 @@ def token_cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
 
 def next_token_cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
     """Each position predicts the label of the next."""
-    return token_cross_entropy(outputs, F.pad(labels[:, 1:], (0, 1), value=IGNORED))
+    return token_cross_entropy(outputs, _next(labels))
+
+
+def token_gradient(loss_fn: Any, logits: Tensor, labels: Any) -> Tensor | None:
+    """Each example's gradient of those two losses, with no temporary of the logits' size.
+
+    None for another loss, or for labels that are not a class at each position.
+    """
+    if loss_fn not in (token_cross_entropy, next_token_cross_entropy) or logits.ndim != 3:
+        return None
+    if labels.shape != logits.shape[:2] or labels.dtype != torch.long:
+        return None
+    labels = (labels if loss_fn is token_cross_entropy else _next(labels)).to(logits.device)
+    known = (labels != IGNORED)[..., None]
+    labels = labels[..., None] * known
+    if ((labels < 0) | (labels >= logits.shape[2])).any():
+        return None
+    gradient = logits.softmax(2).scatter_(2, labels, 0.0)
+    gradient.scatter_(2, labels, -gradient.sum(2, keepdim=True))  # `p − 1` would round to zero
+    return gradient.mul_(known / known.sum(1, keepdim=True).clamp(min=1).to(logits))
+
+
+def _next(labels: Tensor) -> Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
 def is_stock(loss_fn: LossFunction) -> bool:

@@ -175,4 +175,5 @@ def pose(network: Network, train: TrainSet, budget: Budget, **settings: Any) -> 
 
 def _downhill(loss: Objective, batch: Batch, outputs: Tensor, temperature: float) -> Tensor:
     gradient = loss.gradient(outputs, loss.labels(batch), temperature)
-    return -require_finite(gradient, batch.indices, f"the loss gradient of {batch.role} {{}}")
+    require_finite(gradient, batch.indices, f"the loss gradient of {batch.role} {{}}")
+    return gradient.neg_() if is_large(gradient) and gradient.is_contiguous() else -gradient
