@@ -65,25 +65,6 @@ def test_a_million_examples(benchmark, report, explainer):
     report(explainer, {"Seconds": f"{found.seconds:.1f}", "MiB": found.memory})
 
 
-@pytest.mark.parametrize("rank", [16, 64, 128])
-def test_index(benchmark, report, rank, tmp_path):
-    model, test_set = prepared("deep_cnn")
-    explainer, path = EXPLAINERS["target × tangent"](model), tmp_path / "index"
-    exact = explainer.influence(test_set[:20])
-    written = benchmarked(benchmark, lambda: explainer.use_index(path, rank))
-    found = explainer.influence(test_set[:20])
-    correlation = torch.stack([torch.stack(pair).corrcoef()[0, 1] for pair in zip(exact, found)])
-    tops = [scores.topk(10).indices for scores in (exact, found)]
-    cells = {
-        "File (MiB)": f"{path.stat().st_size / 2**20:.0f}",
-        "Writing (s)": f"{written.seconds:.1f}",
-        "One query (s)": f"{measure(lambda: explainer.influence(test_set[:1])).seconds:.3f}",
-        "Correlation": f"{correlation.mean():.3f}",
-        "Top ten kept": f"{(tops[0][:, None] == tops[1][..., None]).any(2).float().mean():.0%}",
-    }
-    report(f"rank {rank}", cells)
-
-
 @pytest.mark.parametrize("size", [10_000, 100_000], ids=["short", "long"])
 def test_label_audit(benchmark, report, size):
     """Draws from 12,000 news texts, each with a fifth of its words masked."""
