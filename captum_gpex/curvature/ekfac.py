@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..gradients import Dense, Factor, Features, Lookup, Outer, Tied
+from ..gradients import Dense, Factor, Features, Lookup, Outer, Rotated, Tied
+from ..gradients.factors import concatenate, is_smaller
 from ..tensors import close, product, turned, turned_both, wide
 from .base import Curvature, State
 
@@ -66,8 +67,12 @@ class EKFAC(Curvature):
         return total * features.scale**2
 
     def query_bytes(self, features: Features) -> int:
-        tables = [f for f in features.factors.values() if isinstance(f, Lookup)]
-        size = self.jacobian.size - sum(math.prod(table.shape) for table in tables)
+        size = self.jacobian.size
+        for name, factor in features.factors.items():
+            if isinstance(factor, Lookup):
+                size -= math.prod(factor.shape)
+            elif self._stays_rotated(name, factor):
+                size -= math.prod(factor.shape) - factor.query_elements()
         return int(1.25 * size * self.jacobian.like.element_size())
 
     @cached_property
@@ -97,6 +102,10 @@ class EKFAC(Curvature):
 
     def _solve_block(self, name: str, factor: Factor, bias: Factor | None) -> dict[str, Factor]:
         inverse = self.state[f"{name}:inverse"]
+        if self._stays_rotated(name, factor):
+            parts = [part for _, part in self._rotated(name, factor, bias)]
+            if all(isinstance(part, Outer) for part in parts):
+                return self._rotated_block(name, concatenate(parts, thin=True))  # type: ignore[arg-type]
         left, right = (None if b is None else b.T.contiguous() for b in self._basis(name))
         if self._stays_sparse(factor, name):
             _, table = next(self._rotated(name, factor, bias))
@@ -112,6 +121,28 @@ class EKFAC(Curvature):
                 values[at], offsets[at] = solved.tensor_split([width], 2)
         joined = self._blocks[name]
         return {name: Dense(values)} | ({} if joined is None else {joined: Dense(offsets)})
+
+    def _stays_rotated(self, name: str, factor: Factor) -> bool:
+        return is_smaller(factor) and self._basis(name)[1] is not None
+
+    def _rotated_block(self, name: str, core: Outer) -> dict[str, Factor]:
+        """The solution in the eigenbasis, without the axes on which all these queries are zero."""
+        (left, right), inverse = self._basis(name), self.state[f"{name}:inverse"]
+        assert right is not None
+        if not (used := core.right.flatten(0, 1).any(0)).all() and used.any():
+            core, inverse, right = (
+                Outer(core.left, core.right[..., used]),
+                inverse[:, used],
+                right[used],
+            )
+        width, joined = self.jacobian.shapes[name][1], self._blocks[name]
+        solved: dict[str, Factor] = {
+            name: Rotated(core, inverse, (left, right[:, :width]), core.positions)
+        }
+        if joined is not None:
+            offsets = (core.left * turned(core.right * right[:, width], inverse)).sum(1)
+            solved[joined] = Dense(offsets if left is None else offsets @ left)
+        return solved
 
     def _basis(self, name: str) -> tuple[Tensor | None, Tensor | None]:
         return self.state.get(f"{name}:left"), self.state.get(f"{name}:right")

@@ -84,7 +84,7 @@ def _pairs(
     """Each training example once a block, with the places and queries that ask about it."""
     start, train = 0, engine.train
     for block in engine.blocks(partial(engine.batches, queries), engine.embedding(slope), 1):
-        block, places = engine.prepared(block), defaultdict(list)
+        block, places = engine.prepared(block, few=True), defaultdict(list)
         own = indices[start : start + len(block[0])]
         for row, column in torch.isin(own, train.rows).nonzero().tolist():
             places[int(own[row, column])].append((row, column))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import NumericalError
-from ..gradients import Chunk, Dense, Factor, Features, Outer, Store, Trace, normalised
+from ..gradients import Chunk, Factor, Features, Store, Trace, normalised
 from ..problem import Batch, Problem, keys_of
 from ..tensors import require_finite
 from . import ranking
@@ -89,8 +88,7 @@ class Engine:
         results, count = [], 0
         for block in [summed(blocks)] if aggregate else blocks:
             ranking.require_room(self.problem, count := count + len(block[0]), k, groups)
-            block = self.prepared(block)
-            block = block if self.index else _written(block, self.problem.budget.queries)
+            block = self.prepared(block, few=self.index is not None)
             results.append(self._answer(block, k, largest, groups))
         result = ranking.join(results)
         return ranking.indexed(result, self.train) if groups is None else result
@@ -115,7 +113,10 @@ class Engine:
         count, longest = 0, 1.0  # rows are padded to the longest of their block
 
         def flush() -> Block:
-            block = [Features.concatenate(rows.pop(0) for rows in pending) for _ in self.terms]
+            block = [
+                Features.concatenate((rows.pop(0) for rows in pending), thin=True)
+                for _ in self.terms
+            ]
             pending.clear()
             return block
 
@@ -130,9 +131,18 @@ class Engine:
                 require_finite_features(pending[-1], part.indices, part.role)
         yield flush()
 
-    def prepared(self, block: Block) -> Block:
-        """`P ψ`, with each term's scale."""
-        return [t.kernel.precondition(f).as_query() * t.scale for t, f in zip(self.terms, block)]
+    def prepared(self, block: Block, few: bool = False) -> Block:
+        """`P ψ`, with each term's scale, in the best form for all training examples or a `few`."""
+        block = [t.kernel.precondition(f).as_query() * t.scale for t, f in zip(self.terms, block)]
+        room = self.problem.budget.queries - sum(features.nbytes for features in block)
+
+        def written(factor: Factor) -> Factor:
+            nonlocal room
+            found = factor.written(len(self.train.shard), room)
+            room -= found.nbytes - factor.nbytes
+            return found
+
+        return block if few else [features.map(written) for features in block]
 
     def score(
         self, block: Block, source: Iterable[Chunk], k: int | None = None, largest: bool = True
@@ -187,22 +197,6 @@ def summed(blocks: Iterable[Block]) -> Block:
         sums = [features.combine(features.scale.new_ones(1, len(features))) for features in block]
         total = [new.plus(old) for new, old in zip(sums, total)] or sums
     return total
-
-
-def _written(block: Block, room: int) -> Block:
-    """Queries with those matrices written out, as room allows, that each batch would form anew."""
-    room -= sum(features.nbytes for features in block)
-
-    def form(factor: Factor) -> Factor:
-        nonlocal room
-        size = math.prod(factor.shape)
-        more = len(factor) * size * factor.tensors[-1].element_size() - factor.nbytes
-        if type(factor) is not Outer or factor.product_cost() < size or more > room:
-            return factor
-        room -= more
-        return Dense(factor.dense())
-
-    return [features.map(form) for features in block]
 
 
 def _own(at: Site, trace: Trace) -> Tensor:

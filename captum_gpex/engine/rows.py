@@ -62,7 +62,7 @@ def fit_projection(engine: Engine, rank: int) -> Fitted:
             side.measure(factor, query=False)
     if any(type(term.kernel).precondition is not Kernel.precondition for term in engine.terms):
         for block in blocks(train.spread(_QUERIES), engine.block_size(1)):
-            for side, factor in each(engine.prepared(block)):
+            for side, factor in each(engine.prepared(block, few=True)):
                 side.measure(factor, query=True)
     return train.first([_settled(own) for own in sides])
 
@@ -161,7 +161,7 @@ def usual_error(engine: Engine, rows: Rows) -> float:
     sample = train.spread(_EXAMPLES + _QUERIES // 2)
     asked, examples = sample.flip(0).tensor_split([min(_QUERIES // 2, len(sample) // 2)])
     batches = train.sized(engine.block_size(1)).batches(asked, _TASK)
-    for queries in map(engine.prepared, map(embedding, batches)):
+    for queries in (engine.prepared(embedding(batch), few=True) for batch in batches):
         rough = rows.of(queries, "candidates")
         for block in map(embedding, train.batches(examples, _TASK)):
             stored = rows.of(block, "examples")

@@ -61,6 +61,10 @@ class Factor:
         """The form to score many examples against."""
         return Dense(self.dense())
 
+    def written(self, examples: int, room: int) -> Factor:
+        """A query in the form that is fastest for that many examples, within `room` more bytes."""
+        return self
+
     def query_elements(self) -> int:
         """The numbers that one example takes in that form."""
         return math.prod(self.shape)
@@ -167,6 +171,10 @@ class Outer(Factor):
             return Outer(self.left.contiguous(), self.right.contiguous())
         return super().as_query()
 
+    def written(self, examples: int, room: int) -> Factor:
+        more = len(self) * math.prod(self.shape) * self.left.element_size() - self.nbytes
+        return self if self._pairs_pay(self.positions) or more > room else Dense(self.dense())
+
     def query_elements(self) -> int:
         return self.positions * sum(self.shape) if self._stays_thin() else super().query_elements()
 
@@ -181,7 +189,7 @@ class Outer(Factor):
             parts = self.parts(max(pairs, self.positions * self.shape[1]))
             return torch.cat([part._by_pairs(query) for part in parts], 1)
         if type(self) is Outer and self.positions > 1 and math.prod(self.shape) > LARGE:
-            return self._by_strips(query)
+            return self.by_strips(query)
         if self.positions == 1 or len(query) <= 2:
             values = query.dense()
             parts = self.parts(len(query) * self.positions * self.shape[0])
@@ -210,8 +218,8 @@ class Outer(Factor):
         large = type(self) is Outer and math.prod(self.shape) > LARGE
         return self._pairs_pay(self.positions) or (large and small)
 
-    def _by_strips(self, query: Factor) -> Tensor:
-        """The products of the matrices, formed a few of their rows at a time."""
+    def by_strips(self, query: Factor, weights: Tensor | None = None) -> Tensor:
+        """The products of the matrices, formed a few rows at a time, with `weights` by entry."""
         height = max(16, _scratch(self.left) // ((len(self) + len(query)) * self.shape[1]))
         query = query if type(query) is Outer else Dense(query.dense())
         total: Any = 0
@@ -221,6 +229,7 @@ class Outer(Factor):
                 f.left[..., strip].mT @ f.right if isinstance(f, Outer) else f.dense()[:, strip]
                 for f in (self, query)
             )
+            own = own if weights is None else own.mul_(weights[strip])
             total = total + product(other.flatten(1), own.flatten(1))
         return total
 
@@ -383,6 +392,13 @@ def as_lookup(factor: Factor) -> Lookup:
     return Lookup(index, values, values.shape[1])
 
 
+def is_smaller(factor: Factor) -> bool:
+    """Whether it is an `Outer` whose vectors hold fewer numbers than its matrices."""
+    return isinstance(factor, Outer) and factor.positions * sum(factor.shape) < math.prod(
+        factor.shape
+    )
+
+
 def _scratch(like: Tensor) -> int:
     return _SCRATCH if like.is_cpu else 16 * _SCRATCH
 
@@ -396,8 +412,10 @@ def add(factors: Sequence[Factor]) -> Factor:
     return factors[0] if len(factors) == 1 else _join(factors, dim=1)
 
 
-def concatenate(factors: Sequence[Factor]) -> Factor:
-    """The examples of all `factors`, in order, in the form of `as_query`."""
+def concatenate(factors: Sequence[Factor], thin: bool = False) -> Factor:
+    """The examples of all `factors`, in order, in the form of `as_query` or if `thin` a smaller."""
+    if thin and all(map(is_smaller, factors)):
+        return _join(factors, dim=0)
     if len(factors) == 1:
         return factors[0].as_query()
     if all(isinstance(f, Lookup) or f.query_elements() != math.prod(f.shape) for f in factors):

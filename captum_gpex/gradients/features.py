@@ -129,8 +129,8 @@ class Features:
         return Features({n: Dense(p.unflatten(1, s).contiguous()) for (n, s), p in named}, scale)
 
     @staticmethod
-    def concatenate(parts: Iterable[Features]) -> Features:
-        """The rows of all `parts`, in order, in the form of `as_query`.
+    def concatenate(parts: Iterable[Features], thin: bool = False) -> Features:
+        """The rows of all `parts`, in order, in the form of `as_query` or if `thin` a smaller.
 
         Factors that nothing else holds are freed one by one, as they are copied.
         """
@@ -143,7 +143,7 @@ class Features:
                 Dense(like.tensors[-1].new_zeros(len(s), *like.shape)) if f is None else f
                 for f, (_, s) in zip(found, held)
             )
-            factors[name] = concatenate(list(zeros))
+            factors[name] = concatenate(list(zeros), thin)
         return Features(factors, torch.cat([scale for _, scale in held]))
 
 

@@ -18,6 +18,7 @@ from ..tensors import turned, turned_both, wide
 from .combination import Combination
 from .convolution import Convolution
 from .factors import LARGE, Dense, Factor, Lookup, Outer, Tied
+from .rotated import Rotated
 
 type Sides = Mapping[str, Tensor]  # by "name:left" and "name:right"
 
@@ -32,6 +33,8 @@ def between(left: Tensor | None, factor: Factor, right: Tensor | None) -> Factor
     if isinstance(factor, Combination):
         own, rows = (between(left, part, right) for part in (factor.own, factor.rows))
         return Dense(rows.combine(factor.weights) + own.dense())
+    if isinstance(factor, Rotated):
+        return factor.between(left, right)
     if isinstance(factor, Tied):
         return Dense(sum(between(left, part, right).dense() for part in factor.terms))  # type: ignore[arg-type]
     if isinstance(factor, Convolution) and right is not None:  # the patches are never cut out
