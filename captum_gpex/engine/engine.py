@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import NumericalError
-from ..gradients import Chunk, Features, Store, Trace, normalised
+from ..gradients import Chunk, Factor, Features, Store, Trace, normalised
 from ..problem import Batch, Problem, keys_of
 from ..tensors import require_finite
 from . import ranking
@@ -44,6 +44,12 @@ class Engine:
     def keys(self) -> Tensor:
         """A hash of each training example, as it was when this was first asked for."""
         return keys_of(self.train)
+
+    def knowing_rows(self) -> Self:
+        """Reads the `keys` now if an importance goes by position, before any example is edited."""
+        if any(term.importance.by_position(self.train) is not None for term in self.terms):
+            _ = self.keys
+        return self
 
     def adopting(self, old: Engine, places: Tensor) -> Self:
         """Takes over the features that `old` kept of the examples that stood at these positions."""
@@ -82,7 +88,7 @@ class Engine:
         results, count = [], 0
         for block in [summed(blocks)] if aggregate else blocks:
             ranking.require_room(self.problem, count := count + len(block[0]), k, groups)
-            block = self.prepared(block)
+            block = self.prepared(block, few=self.index is not None)
             results.append(self._answer(block, k, largest, groups))
         result = ranking.join(results)
         return ranking.indexed(result, self.train) if groups is None else result
@@ -107,7 +113,10 @@ class Engine:
         count, longest = 0, 1.0  # rows are padded to the longest of their block
 
         def flush() -> Block:
-            block = [Features.concatenate(rows.pop(0) for rows in pending) for _ in self.terms]
+            block = [
+                Features.concatenate((rows.pop(0) for rows in pending), thin=True)
+                for _ in self.terms
+            ]
             pending.clear()
             return block
 
@@ -122,9 +131,18 @@ class Engine:
                 require_finite_features(pending[-1], part.indices, part.role)
         yield flush()
 
-    def prepared(self, block: Block) -> Block:
-        """`P ψ`, with each term's scale."""
-        return [t.kernel.precondition(f).as_query() * t.scale for t, f in zip(self.terms, block)]
+    def prepared(self, block: Block, few: bool = False) -> Block:
+        """`P ψ`, with each term's scale, in the best form for all training examples or a `few`."""
+        block = [t.kernel.precondition(f).as_query() * t.scale for t, f in zip(self.terms, block)]
+        room = self.problem.budget.queries - sum(features.nbytes for features in block)
+
+        def written(factor: Factor) -> Factor:
+            nonlocal room
+            found = factor.written(len(self.train.shard), room)
+            room -= found.nbytes - factor.nbytes
+            return found
+
+        return block if few else [features.map(written) for features in block]
 
     def score(
         self, block: Block, source: Iterable[Chunk], k: int | None = None, largest: bool = True

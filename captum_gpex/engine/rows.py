@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..gradients import Dense, Factor, Features, Lookup, Shapes
+from ..gradients.factors import as_lookup
 from ..gradients.projection import Side, is_table, kept_shape, projected
 from ..kernels import Kernel
 from ..tensors import seeded, wide
@@ -17,6 +18,7 @@ from .engine import Engine
 from .term import Block, alpha
 
 _EXAMPLES, _QUERIES = 24, 8  # in the samples to which a projection is fitted
+_TASK = "Fitting the projection"
 _DENSE = ""  # the name of a row's part that holds all matrices but the tables
 
 type Fitted = list[dict[str, Any]]  # for each term, the examples' and the queries' sides and gains
@@ -46,7 +48,7 @@ def fit_projection(engine: Engine, rank: int) -> Fitted:
             )
 
     def blocks(positions: Tensor, size: int = 2**62) -> Iterator[Block]:
-        batches = train.sized(size).batches(positions, "Fitting the projection")
+        batches = train.sized(size).batches(positions, _TASK)
         return map(engine.embedding(alpha), batches if any(sides) else ())
 
     sample = train.spread(2 * _EXAMPLES)
@@ -60,7 +62,7 @@ def fit_projection(engine: Engine, rank: int) -> Fitted:
             side.measure(factor, query=False)
     if any(type(term.kernel).precondition is not Kernel.precondition for term in engine.terms):
         for block in blocks(train.spread(_QUERIES), engine.block_size(1)):
-            for side, factor in each(engine.prepared(block)):
+            for side, factor in each(engine.prepared(block, few=True)):
                 side.measure(factor, query=True)
     return train.first([_settled(own) for own in sides])
 
@@ -69,22 +71,19 @@ def _settled(sides: Mapping[tuple[str, int], tuple[Side, int]]) -> dict[str, Any
     """A gain makes each factor as long in examples as in queries, relative to the whole."""
     totals = {name: side.totals for (name, _), (side, _) in sides.items()}
     whole = sum(totals.values())
-    found: dict[str, Any] = {"examples": {}, "queries": {}}
+    found: dict[str, Any] = {"examples": {}, "queries": {}, "trust": {}}
     for (name, axis), (side, kept) in sides.items():
         own, other = (totals[name] / whole).tolist()
         last = axis or (name, 1) not in sides
         gain = min(max(other / own, 1e-8), 1e8) ** 0.25 if last and own > 0 < other else 1
-        key, (first, second) = f"{name}:{('left', 'right')[axis]}", side.pair(kept)
+        key, (first, second, trust) = f"{name}:{('left', 'right')[axis]}", side.pair(kept)
         found["examples"][key], found["queries"][key] = first * gain, second / gain
+        found["trust"][key] = trust
     return found
 
 
 class Rows:
-    """Makes rows of features, and features of stored rows.
-
-    Attributes:
-        width: How many numbers a row's largest term has, beside its tables.
-    """
+    """Makes rows of features, and features of stored rows."""
 
     def __init__(self, engine: Engine, rank: int, fitted: Fitted) -> None:
         self.kernels, self.like = [term.kernel for term in engine.terms], _like(engine)
@@ -92,6 +91,10 @@ class Rows:
             role: [{key: side.to(self.like) for key, side in term[role].items()} for term in fitted]
             for role in ("examples", "queries")
         }
+        self.sides["candidates"] = [
+            {key: side * term["trust"][key][:, None].to(side) for key, side in sides.items()}
+            for term, sides in zip(fitted, self.sides["queries"])
+        ]
         self.sizes = [
             {
                 name: math.prod(shape)
@@ -100,10 +103,12 @@ class Rows:
             }
             for kernel in self.kernels
         ]
-        self.width = max(1, *(sum(sizes.values()) for sizes in self.sizes))
 
     def of(self, block: Block, role: str) -> Block:
-        """The rows of "examples" or "queries". Their scales are their lengths."""
+        """The rows of "examples" or "queries", whose scales are their lengths.
+
+        Queries for "candidates" weigh their noisy parts less: that biases scores, but ranks better.
+        """
         return [*map(self._term, block, self.sizes, self.sides[role])]
 
     def packed(self, block: Block) -> dict[str, Tensor]:
@@ -112,7 +117,7 @@ class Rows:
         for term, features in enumerate(block):
             for name, factor in features.factors.items():
                 if name != _DENSE:
-                    factor = _as_lookup(factor)
+                    factor = as_lookup(factor)  # a batch of long examples may have made it dense
                     tensors[f"{term} index {name}"] = factor.index.int()
                 tensors[f"{term} values {name}"] = factor.tensors[-1].half()
         return tensors
@@ -150,6 +155,23 @@ class Rows:
         return Features(unit, features.scale * wide(top) * wide(lengths) * (largest > 0).any(0))
 
 
+def usual_error(engine: Engine, rows: Rows) -> float:
+    """That of a candidate's estimate on a sample, relative to the lengths of the two rows."""
+    train, embedding, errors = engine.train, engine.embedding(alpha), [torch.zeros(1)]
+    sample = train.spread(_EXAMPLES + _QUERIES // 2)
+    asked, examples = sample.flip(0).tensor_split([min(_QUERIES // 2, len(sample) // 2)])
+    batches = train.sized(engine.block_size(1)).batches(asked, _TASK)
+    for queries in (engine.prepared(embedding(batch), few=True) for batch in batches):
+        rough = rows.of(queries, "candidates")
+        for block in map(embedding, train.batches(examples, _TASK)):
+            stored = rows.of(block, "examples")
+            each = zip(queries, block, rough, stored)
+            error = sum(q.inner(g) - r.inner(s) for q, g, r, s in each)
+            squares = sum((r.scale[:, None] * s.scale) ** 2 for r, s in zip(rough, stored))
+            errors.append((error**2 / squares).flatten().cpu())  # type: ignore[union-attr]
+    return train.first(float(torch.cat(errors).nanmean().sqrt()))
+
+
 def _kept_shapes(kernel: Kernel, rank: int) -> Shapes:
     sample = kernel.sample.factors
     return {n: kept_shape(s, rank, is_table(sample.get(n))) for n, s in kernel.shapes.items()}
@@ -163,12 +185,3 @@ def _divided(factor: Factor, divisors: Tensor) -> Factor:
     if isinstance(factor, Lookup):
         return Lookup(factor.index, factor.values / divisors[:, None, None], factor.shape[0])
     return Dense(factor.dense() / divisors[:, None, None])
-
-
-def _as_lookup(factor: Factor) -> Lookup:
-    """A batch of long examples may have made its tables dense."""
-    if isinstance(factor, Lookup):
-        return factor
-    values = factor.dense()
-    index = torch.arange(values.shape[1], device=values.device).expand(values.shape[:2])
-    return Lookup(index, values, values.shape[1])
