@@ -1,7 +1,7 @@
 """Tasks with wrong labels, for the audit and the selection. What is trained is kept on disk.
 
 bench = Bench("bert")
-cg.audit(bench.model, bench.loader).scores[bench.wrong]
+cg.audit(bench.model, bench.train_set).scores[bench.wrong]
 """
 
 import time

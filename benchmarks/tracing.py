@@ -104,7 +104,7 @@ def fine_tuned(task, texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     rows, path = [encoded(tokenizer, text) for text in texts], DOWNLOADS / f"facts {task}.pt"
     if not path.exists():
-        training = FineTuning(None, len(rows), build, adamw(rate), epochs, mixed_precision=False)
+        training = FineTuning(None, len(rows), build, adamw(rate), epochs)
         path.parent.mkdir(exist_ok=True)
         torch.save(training.train(rows, 0).state_dict(), path)
     (model := build().eval()).load_state_dict(torch.load(path))

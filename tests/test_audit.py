@@ -118,7 +118,7 @@ class SequenceFirst(nn.Module):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_an_example_has_its_own_features_in_any_layout(shuffle):
     model, x = SequenceFirst(shuffle), torch.randn(10, 5, 2)
-    with evidence.posed(model, TensorDataset(x, torch.arange(10) % 3), False) as problem:
+    with cg.recommended(model, TensorDataset(x, torch.arange(10) % 3))._session() as problem:
         inputs = LayerInputs(problem)
         train = problem.train.sized(5 if inputs.together else 1)
         found = torch.cat([inputs(batch) for batch in train.batches()])
@@ -165,7 +165,8 @@ def test_a_tracker_counts():
 def test_a_large_model_without_a_base_gives_its_first_layers(monkeypatch):
     monkeypatch.setattr(evidence, "PARAMETERS", 10)
     p = noisy()
-    assert p.wrong[cg.audit(p.model, p.train).indices[:24]].sum() >= 22
+    found = cg.audit(p.model, p.train)
+    assert p.wrong[found.indices[:24]].sum() >= 22 and "No base was found" in repr(found)
 
 
 @pytest.mark.parametrize("task", ["classes", "values"])

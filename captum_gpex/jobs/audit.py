@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..ensemble.plan import Sources
+from ..ensemble.recommended import recommended
 from ..metrics.report import csv_text
 from ..problem import IGNORED, Base
 from ..storage.archive import atomic
 from ..tracking.tracker import Tracker
-from .evidence import Evidence, Verdict, posed
+from .evidence import Evidence, Verdict
 from .examples import Classes, Examples
 from .page import Card, Group, Page, Result
 
@@ -47,6 +47,7 @@ class Audit(Result):
     count: int
     _examples: Examples
     _kind: str
+    _blind: bool
 
     @property
     def corrected(self) -> Tensor:
@@ -80,6 +81,8 @@ class Audit(Result):
             f"About {self.count:,} of {total:,} examples have a wrong label. These are the "
             f"{len(shown)} most suspect; a score above zero means more likely wrong than right."
         )
+        if not self._blind:
+            summary += " No base was found, so memorised labels may be missed: pass `base=`."
         cards = self._examples.cards(shown, self.scores[shown])
         return Page("Label audit", summary, [Group("", list(map(self._with_labels, cards)))])
 
@@ -120,9 +123,10 @@ def audit(
         classes: The name of each label.
         **options: `loss_fn`, `batch_size`, `seed` and `memory_budget`; see `Explainer`.
     """
-    with posed(model, train_dataset, show_progress, **options) as problem:
+    explainer = recommended(model, train_dataset, tracker, base=base, **options)
+    with explainer._session(show_progress) as problem:
         examples, train = Examples(problem, tokenizer, classes), problem.train
-        evidence = Evidence(problem, Sources(tracker, base=base))
+        evidence = Evidence(problem, explainer._sources)
         verdict, units, kind = evidence.verdict(), evidence.units, evidence.kind.name
         scores, count = suspicion(evidence, verdict, tracker)
 
@@ -145,7 +149,7 @@ def audit(
     )
     scores = indexed(scores, UNLABELLED)
     order = scores.argsort(descending=True, stable=True)
-    return Audit(scores, order, given, suggested, count, examples, kind)
+    return Audit(scores, order, given, suggested, count, examples, kind, evidence.blind)
 
 
 def suspicion(evidence: Evidence, verdict: Verdict, tracker: Tracker | None) -> tuple[Tensor, int]:

@@ -4,34 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..ensemble.history import History, noise_like
 from ..ensemble.plan import PARAMETERS, Sources, size
 from ..ensemble.replicas import Plan, Replicas
 from ..errors import InputError
-from ..problem import (
-    Batch,
-    Budget,
-    Network,
-    Origin,
-    Problem,
-    TrainSet,
-    Weights,
-    device_of,
-    isolated,
-    mask_of,
-    pose,
-    state_of,
-    unwrap,
-)
+from ..problem import Batch, Origin, Problem, Weights, mask_of, state_of
 from ..tensors import seeded
-from ..tracking.checks import check_tracker, require_tracker
+from ..tracking.checks import check_tracker
 from . import noise
 from .labels import Units, kind_of, units_of
 from .layer_inputs import LayerInputs
@@ -40,28 +25,8 @@ from .process import CHUNK, Embedding, LeaveOneOut, Shelf
 INDUCING = 2048  # units
 FINAL = 0.5  # the weight of the model's own outputs, beside 1 for those that never saw the label
 FOLDS, BRIEF = 4, Plan(0.0, 1 / 3, 0.03)
-EARLY = 1 / 3  # the share of a trained model's layers that have memorised little
+EARLY = 1 / 5  # the share of a trained model's layers that have memorised little
 _COPIES = 16  # of all units' outputs, that the fit of the noise holds at its peak
-
-
-@contextmanager
-def posed(
-    model: nn.Module,
-    train_dataset: Any,
-    show_progress: bool | None,
-    batch_size: int | None = None,
-    memory_budget: float | None = None,
-    **settings: Any,
-) -> Iterator[Problem]:
-    """The problem, for the time of a job. `settings` are its `loss_fn` and `seed`."""
-    device = device_of(unwrap(model))
-    with isolated(device, show_progress):
-        train, budget = TrainSet(train_dataset, batch_size), Budget(memory_budget, device)
-        problem = pose(Network(model), train, budget, **settings)
-        try:
-            yield problem
-        finally:
-            problem.train.workers.release()
 
 
 class Verdict(NamedTuple):
@@ -77,6 +42,7 @@ class Evidence:
     """Reads the training set at the final weights, and at weights that never saw its labels.
 
     Attributes:
+        blind: False for a large model without a base, whose own first layers give the features.
         blocks: The positions, in random parts. Units come in their order.
         units: The labels.
         features: The units' features under the Gaussian process, in their order.
@@ -86,10 +52,10 @@ class Evidence:
     def __init__(self, problem: Problem, sources: Sources) -> None:
         self.problem, self.kind = problem, kind_of(problem)
         if sources.tracker is not None:
-            check_tracker(require_tracker(sources.tracker, problem.train.dataset), problem)
+            check_tracker(sources.tracker, problem)
         origin, names = sources.origin(problem), problem.network.parameter_names()
         self.small = not origin.changed and size(problem, names) <= PARAMETERS
-        blind = bool(origin.changed) or self.small
+        self.blind = blind = bool(origin.changed) or self.small
         weights = _blind_weights(problem, origin) if blind else {}
         self.inputs = LayerInputs(
             problem.at(weights), self.kind.name == "tags", 1 if blind else EARLY

@@ -23,7 +23,7 @@ from ..tensors import seeded
 from ..tracking.tracker import Tracker
 from .audit import UNLABELLED, suspicion
 from .coverage import classes_of, turns
-from .evidence import Evidence, posed
+from .evidence import Evidence
 from .examples import Classes, Examples
 from .labels import is_language
 from .page import Group, Page, Result
@@ -89,15 +89,15 @@ def select(
         validation: A labelled batch, data set or loader, with labels that can be trusted.
         keep: A share, as a float, or a number of examples. For the other arguments see `audit`.
     """
-    with posed(model, train_dataset, show_progress, **options) as problem:
+    explainer = recommended(model, train_dataset, tracker, base=base, **options)
+    with explainer._session(show_progress) as problem:
         examples, rows = Examples(problem, tokenizer, classes), problem.train.rows
         count, queries = _count(keep, len(rows)), Queries(problem, validation, labelled=True)
         if is_language(problem):
-            explainer = recommended(model, train_dataset, tracker, base=base, **options)
             scores: Any = explainer.influence(validation, None, True, show_progress, aggregate=True)
             order = scores[0].cpu()[rows].argsort(descending=True, stable=True)
         else:
-            order = _order(problem, Sources(tracker, base=base), queries, count)
+            order = _order(problem, explainer._sources, queries, count)
     return Selection(rows[order[:count]], rows[order[count:]].flip(0), examples, train_dataset)
 
 

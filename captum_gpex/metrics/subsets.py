@@ -11,17 +11,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..engine import Queries
 from ..errors import InputError
-from ..problem import (
-    Batch,
-    Budget,
-    LossFunction,
-    Network,
-    TrainSet,
-    device_of,
-    isolated,
-    pose,
-    read_batch,
-)
+from ..explainers.target import TargetDerivative
+from ..problem import Batch, LossFunction, TrainSet, read_batch
 from ..tensors import rows, seeded
 from ._checks import distinct_seeds
 from ._evaluation import RANDOM
@@ -115,8 +106,7 @@ def _tested(
     """(examples, 1 or 2): the loss, and for classes and flags whether the decision is right."""
     if model is None or not all(p.isfinite().all() for p in model.parameters()):
         return torch.tensor(torch.nan)
-    with isolated(device := device_of(model)):
-        problem = pose(Network(model), TrainSet(data), Budget(None, device), loss_fn=loss_fn)
+    with TargetDerivative(model, data, loss_fn=loss_fn)._session(False) as problem:
         loss, network, parts = problem.objective, problem.network, []
         for batch in Queries(problem, inputs, labelled=True).batches(problem.train.batch_size):
             outputs = network(batch)
