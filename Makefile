@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu
 .PRECIOUS: .venv/.with-%
 
 demo: .venv/.with-demo
@@ -18,6 +18,9 @@ lint: .venv/.with-test
 
 benchmark: .venv/.with-benchmark
 	$(BIN)/pytest benchmarks
+
+gpu: .venv/.with-benchmark
+	$(BIN)/python -m benchmarks.gpu
 
 .venv/.with-%: setup.cfg
 	$(PYTHON) -m venv .venv

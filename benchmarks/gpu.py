@@ -1,13 +1,16 @@
-"""Races the peers at a GPU's sizes, and writes the tables of docs/gpu.md. It needs no network.
+"""Runs the CUDA tests, races the peers at a GPU's sizes, and writes the tables for docs/scale.md.
 
 python -m benchmarks.gpu [--output FILE] [--models mlp ...] [--alone]
 
-The data is synthetic: times depend on shapes, and hardly on values.
+It needs no network. The data is synthetic: times depend on shapes, and hardly on values.
 """
 
 import argparse
 import copy
 import gc
+import subprocess
+import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -15,6 +18,7 @@ from time import perf_counter
 import torch
 from torch.utils.data import TensorDataset
 
+import captum_gpex as cg
 from benchmarks import peers
 from benchmarks.speed_models import EXPLAINERS, DistilBert, last_layer, resnet18
 from benchmarks.tables import by_rows
@@ -109,6 +113,20 @@ def rows(name, race):
             cells["Correlation"] = f"{peers.agreement(scores, theirs):.4f}"
         print(name, explainer, cells, flush=True)
         yield explainer, cells
+    with tempfile.TemporaryDirectory() as folder:
+        explainer = EXPLAINERS["target × tangent"](trained)
+        seconds, gib, _ = timed(partial(explainer.use_index, folder, 16), 0)
+        yield (
+            "building an index",
+            {"Ours (s)": f"{seconds:.3g}", "Passes": f"{seconds / floor:.1f}"},
+        )
+        seconds, gib, _ = timed(partial(explainer.influence, [t[:1] for t in queries], 10))
+        yield "one query on it", {"Ours (s)": f"{seconds:.3g}", "GiB": f"{gib:.1f}"}
+
+
+def million_inducing_points():
+    features, targets = torch.randn(10**6, 10, 20).cuda(), torch.randn(10**6, 10).cuda()
+    return timed(lambda: cg.LowRankPosterior.fit(features, targets).predict(features[:QUERIES]))[0]
 
 
 def main():
@@ -118,7 +136,11 @@ def main():
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     options = parser.parse_args()
     torch.backends.cudnn.conv.fp32_precision = "ieee"  # so that the peers do the same arithmetic
-    text = f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n"
+    tests = ["tests/test_devices.py", "tests/test_gpex.py", "tests/test_posterior.py"]
+    command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", "gpu or cuda"]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    text = f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n"
+    text += f"The posterior on a million inducing points takes {million_inducing_points():.3g} s.\n"
     for name in options.models:
         text += f"\n### `{name}`\n\n{by_rows(rows(name, not options.alone))}\n"
         options.output.write_text(text, "utf-8")

@@ -57,6 +57,54 @@ def test_the_host_waits_by_the_batch_not_by_the_example(name):
     assert waits[1] <= waits[0] + 10
 
 
+@pytest.mark.parametrize("name", ["blend", "recommended", "gpex"])
+def test_nor_does_the_index_or_an_update(name, tmp_path):
+    def calls(folder):
+        explainer = explainers(p)[name]().use_index(folder, 3).update(data)
+        return explainer.influence(p.test, k=3)[1], explainer.influence(p.test, groups=[0, 1] * 12)
+
+    p = trained()
+    data = TensorDataset(*(torch.cat(pair) for pair in zip(p.train[5:], p.test)))
+    expected = calls(tmp_path / "here")
+    with SecondDevice(p.train.tensors, p.test, data.tensors):
+        found = calls(tmp_path / "there")
+    for pair in zip(found, expected):
+        assert_close(*pair, 2e-2)
+
+
+@pytest.mark.parametrize("name", ["ekfac", "surrogate", "gpex", "tracin"])
+def test_a_default_device_reaches_the_model_alone(name):
+    p, seen = trained(), set()
+    expected = explainers(p)[name]().influence(p.test)
+    explainer = explainers(p)[name]()
+    p.model.register_forward_hook(lambda *_: seen.add(torch.empty(0).device.type))
+    with torch.device("meta"):
+        found = explainer.influence(p.test)
+    assert torch.equal(found, expected) and seen == {"meta"}
+
+
+@pytest.mark.parametrize("name", ["target", "ekfac", "tracin"])
+def test_batches_are_halved_until_memory_suffices(name):
+    def allocate(_, inputs):
+        if len(inputs[0]) > room:
+            raise torch.OutOfMemoryError
+
+    p, room = trained(n=200, epochs=3), 40
+    expected = explainers(p)[name]().influence(p.test)
+    p.model.register_forward_pre_hook(allocate)
+    assert_close(explainers(p)[name]().influence(p.test), expected)
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        explainers(p)[name]().influence(p.test)
+
+
+def test_an_offloaded_model_is_refused():
+    p = trained()
+    p.model[2].to("meta")
+    with pytest.raises(cg.errors.InputError, match="one device"):
+        cg.TargetDerivative(p.model, p.train)
+
+
 @cuda
 @pytest.mark.parametrize("name", NAMES)
 def test_model_on_a_gpu_with_data_on_the_cpu(name, tmp_path):
@@ -82,6 +130,8 @@ def test_model_on_a_gpu_with_data_on_the_cpu(name, tmp_path):
     for on_gpu, on_cpu in zip(found, expected):
         assert on_gpu.is_cuda
         assert_close(on_gpu.cpu(), on_cpu, 2e-3)
+    top = explainer.use_index(tmp_path / "index").influence(p.test, k=3).influence_scores
+    assert_close(top.cpu(), expected[0].topk(3).values, 2e-3)
     explainer.save(tmp_path / "file")
     loaded = cg.load(tmp_path / "file", p.model.cpu(), p.train, loss_fn=explainer.loss_fn)
     assert_close(loaded.influence(p.test), expected[0], 2e-3)

@@ -98,6 +98,16 @@ def test_index_and_curvature_are_reused_only_for_the_same_fit(tmp_path):
     assert len(contents(path)) == 2
 
 
+def test_mixed_precision_builds_it_and_leaves_the_top_k_exact(tmp_path):
+    p = trained(n=60)
+    explainer = cg.TargetDerivative(p.model, p.train)
+    expected, full = explainer.influence(p.test), explainer.use_index(tmp_path).influence(p.test)
+    found = explainer.use_index(tmp_path, autocast=torch.bfloat16).influence(p.test)
+    assert_close(found, expected, 0.05)
+    assert (found - expected).norm() > 3 * (full - expected).norm()
+    assert_close(explainer.influence(p.test, k=3)[1], expected.topk(3).values)
+
+
 def test_only_an_index_is_ever_overwritten(tmp_path):
     p, (old, notes, folder) = trained(), (tmp_path / name for name in ("old", "notes", "folder"))
     explainer = cg.TargetDerivative(p.model, p.train)

@@ -32,6 +32,7 @@ class ConjugateGradients(Curvature):
 
     def solve(self, features: Features) -> Features:
         residual = features.flatten(self.jacobian.shapes)
+        residual = self.train.first(residual).to(residual)  # or rounding could part the ranks
         scale = residual.abs().amax(1, keepdim=True).clamp(min=1e-300)
         residual /= scale
         solution, direction = torch.zeros_like(residual), residual.clone()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,16 +65,21 @@ class Index:
 
     Args:
         model: The digest of the model's weights.
+        autocast: The type in which the examples' passes may run.
     """
 
-    def __init__(self, folder: Path, rank: int, model: str, engine: Engine) -> None:
-        self.folder, self.rank, self.model = folder, rank, model
+    def __init__(
+        self, folder: Path, rank: int, model: str, autocast: torch.dtype | None, engine: Engine
+    ) -> None:
+        self.folder, self.rank, self.model, self.autocast = folder, rank, model, autocast
         self.problem, self.terms, self.train = engine.problem, engine.terms, engine.train
         given = (term.importance.by_position(self.train) for term in self.terms)
         extra = [*{id(each): each for each in given if each is not None}.values()]
         self.parts: list[_Part] = []
         self.keys = row_keys([engine.keys, *extra]) if extra else engine.keys
-        self.identity = digest([model, rank, self.problem.seed, *map(_identity, self.terms)])
+        self.identity = digest(
+            [model, rank, str(autocast), self.problem.seed, *map(_identity, self.terms)]
+        )
         if not self._open(engine, self._projection()):
             self._open(engine, None)
 
@@ -86,6 +91,10 @@ class Index:
                 if len(each.rows) < len(each.shard.notes["scales"][0]):
                     tensors = {name: tensor[each.rows] for name, tensor in tensors.items()}
                 yield each.positions, self.rows.unpacked(tensors, each.scales)
+
+    def following(self, engine: Engine) -> Index:
+        """The same index, brought up to date with another engine."""
+        return Index(self.folder, self.rank, self.model, self.autocast, engine)
 
     def project(self, block: Block, role: str = "queries") -> Block:
         """Queries, in the space of the rows."""
@@ -159,11 +168,17 @@ class Index:
         chosen = torch.linspace(0, len(positions) - 1, min(5, len(positions))).long()
         then = torch.cat([part.scales for part in self.parts], 1)[:, chosen]
         now = [[f.scale for f in block] for _, block in self._computed(positions[chosen])]
-        return all(close(torch.cat(a).cpu(), b, 0.02) for a, b in zip(zip(*now), then))
+        tolerance = 0.02 if self.autocast is None else 0.25
+        return all(close(torch.cat(a).cpu(), b, tolerance) for a, b in zip(zip(*now), then))
 
     def _computed(self, positions: Tensor) -> Iterator[Chunk]:
         for batch in self.train.batches(positions, "Indexing"):
-            block = visit(self.problem, self.terms, batch, lambda at, t: t.features(alpha(at)))
+            with (
+                torch.autocast(self.problem.network.device.type, self.autocast)
+                if self.autocast
+                else nullcontext()
+            ):
+                block = visit(self.problem, self.terms, batch, lambda at, t: t.features(alpha(at)))
             rows = self.rows.of(block, "examples")
             if not sum(features.scale.sum() for features in rows).isfinite():  # type: ignore[union-attr]
                 require_finite_features(block, batch.indices, batch.role)

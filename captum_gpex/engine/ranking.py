@@ -30,7 +30,7 @@ class Groups(NamedTuple):
                 f"a string for each of the {len(train.dataset):,} training examples, none missing."
             )
         distinct, columns = np.unique(ids, return_inverse=True)
-        return cls(torch.from_numpy(columns)[train.rows], len(distinct))
+        return cls(torch.tensor(columns)[train.rows], len(distinct))
 
 
 def require_room(

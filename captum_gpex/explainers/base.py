@@ -47,12 +47,14 @@ from ..problem import (
     keys_of,
     matched,
     pose,
+    require_whole,
     state_of,
     unwrap,
 )
 from ..storage import archive
 from ..storage.digest import digest
 from ..tensors import close, precise
+from .memory import halving
 
 
 class Explainer(DataInfluence):
@@ -97,10 +99,12 @@ class Explainer(DataInfluence):
         self.model, self.train_dataset, self.kernel = model, train_dataset, as_kernel(kernel)
         self.loss_fn, self.test_loss_fn = loss_fn, test_loss_fn
         self.batch_size, self.seed, self.distributed = batch_size, seed, distributed
-        self.memory_budget, self._lock = memory_budget, threading.RLock()
+        self.memory_budget, self._lock, self._halvings = memory_budget, threading.RLock(), [0]
+        require_whole(unwrap(model))
         TrainSet(train_dataset, batch_size, distributed, whole=True)  # these check their arguments
         Budget(memory_budget, device_of(unwrap(model)))
 
+    @halving
     def fit(self, show_progress: bool | None = None) -> Self:
         """Does the work that needs no query, and keeps the training features that fit the budget.
 
@@ -110,6 +114,7 @@ class Explainer(DataInfluence):
             self._fitted(problem).store.fill()
         return self
 
+    @halving
     def influence(
         self,
         inputs: Any,
@@ -143,6 +148,7 @@ class Explainer(DataInfluence):
             )
             return engine.answer(queries, slope, k, proponents, aggregate, groups)
 
+    @halving
     def attribute(
         self,
         inputs: Any,
@@ -178,6 +184,7 @@ class Explainer(DataInfluence):
                 queries, lambda at: direction(at.batch, at.final.outputs), k, proponents
             )
 
+    @halving
     def self_influence(self, inputs: Any = None, show_progress: bool | None = None) -> Tensor:
         """Each training example's `influence` on itself. High values point at wrong labels.
 
@@ -195,6 +202,7 @@ class Explainer(DataInfluence):
             values = torch.cat([engine.own(batch) for batch in batches])
             return values if given else train.indexed(train.gather(values))
 
+    @halving
     def breakdown(self, inputs: Any, indices: Any, by: str = "token") -> Tensor | dict[str, Tensor]:
         """Where in the training examples `indices` (queries, k) their `influence` arises.
 
@@ -215,6 +223,7 @@ class Explainer(DataInfluence):
             split = breakdown.by_token if by == "token" else breakdown.by_layer
             return split(self._fitted(problem), queries, indices)
 
+    @halving
     def neighbors(self, inputs: Any, k: int = 10, target: Target = None) -> TopK:
         """The training examples most like each query under the kernel alone.
 
@@ -233,8 +242,14 @@ class Explainer(DataInfluence):
             found = self._neighbors(engine, queries, wanted, k or len(problem.train))
             return ranking.indexed(found, problem.train)
 
+    @halving
     def use_index(
-        self, path: str | PathLike, rank: int = 64, show_progress: bool | None = None
+        self,
+        path: str | PathLike,
+        rank: int = 64,
+        show_progress: bool | None = None,
+        *,
+        autocast: torch.dtype | None = None,
     ) -> Self:
         """Answers `influence` and `attribute` from projected features on disk.
 
@@ -245,6 +260,8 @@ class Explainer(DataInfluence):
             path: A folder. What it holds for this explainer is reused, and the rest is computed.
             rank: Each parameter's gradient is projected to at most `rank` × `rank` numbers.
             show_progress: As in `influence`.
+            autocast: Such as `torch.bfloat16`, for a quicker build on a GPU. Queries and their
+                candidates still run in full precision.
         """
         rank = integer("rank", rank)
         with self._session(show_progress, thorough=True) as problem:
@@ -254,9 +271,10 @@ class Explainer(DataInfluence):
                 with kept_in(folder, [*own, keys := keys_of(problem.train)]):
                     self._fitted(problem).keys = keys
             engine: Any = self._engine
-            engine.source = engine.index = Index(folder, rank, self._stamp[0], engine)
+            engine.source = engine.index = Index(folder, rank, self._stamp[0], autocast, engine)
         return self
 
+    @halving
     def update(
         self, train_dataset: Dataset | DataLoader, show_progress: bool | None = None
     ) -> Self:
@@ -306,6 +324,7 @@ class Explainer(DataInfluence):
     def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
         """The problem, from the attributes as they are now."""
         train = TrainSet(self.train_dataset, self.batch_size, self.distributed, self._whole)
+        train.halvings = self._halvings
         fields = {"loss_fn": self.loss_fn, "test_loss_fn": self.test_loss_fn} | fields
         fields |= {"channels": self._channels, "format_1": self._format_1}
         budget = Budget(self.memory_budget, device_of(self.model))
@@ -323,8 +342,7 @@ class Explainer(DataInfluence):
         engine = self._updated(old, new, places)
         engine.keys = new.keys
         if old.index is not None:
-            index = Index(old.index.folder, old.index.rank, self._stamp[0], engine)
-            engine.source = engine.index = index
+            engine.source = engine.index = old.index.following(engine)
         return engine
 
     def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:

@@ -26,7 +26,7 @@ def inducing_points(inducing: Any, data: TrainSet, seed: int) -> Tensor | None:
         return None
     if isinstance(inducing, Integral):
         integer("inducing", inducing, 1)
-        order = torch.randperm(len(data), generator=seeded(seed))
+        order = torch.randperm(len(data), generator=seeded(seed), device="cpu")
         return data.rows[order[: int(inducing)].sort().values]
     given, count = torch.as_tensor(inducing).cpu(), len(data.dataset)
     integers = given.ndim == 1 and not given.is_floating_point() and given.dtype != torch.bool

@@ -57,6 +57,11 @@ class Store:
         done = torch.cat([self._rest[:0], *(positions for positions, _ in self._kept)])
         self._rest = self._rest[~torch.isin(self._rest, done)]
 
+    def clear(self) -> None:
+        """Lets go of what is kept, and keeps no more."""
+        self._rest = torch.cat([*(positions for positions, _ in self._kept), self._rest])
+        self._kept, self._full = [], True
+
     def fill(self) -> None:
         """Computes as much as can be kept."""
         chunks = self._fresh(self._rest)

@@ -22,6 +22,7 @@ from .network import (
     capture,
     device_of,
     only_call,
+    require_whole,
     state_of,
     unwrap,
 )

@@ -45,7 +45,7 @@ class TrainSet:
         rows: The index in the data set of each position.
         shard: The positions that this process reads: all of them, unless distributed.
         ranks: How many processes share the set.
-        batch_size: How many examples share a pass.
+        halvings: One count, which all copies share: how often memory has run out.
         ragged: Whether examples of different shapes cannot be collated.
         tidy: Is applied to each batch after `collate`.
         cost: How many of the probe's examples each example of a batch counts for, in memory.
@@ -93,16 +93,22 @@ class TrainSet:
         )
         # Tensors are sliced at no cost, so for a small model the count of batches is what matters.
         usual = 2048 if self._columns else 256
-        self.batch_size = usual if batch_size is None else integer("batch_size", batch_size)
+        self.halvings = [0]
+        self._batch_size = usual if batch_size is None else integer("batch_size", batch_size)
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def batch_size(self) -> int:
+        """How many examples share a pass."""
+        return max(1, self._batch_size >> self.halvings[0])
 
     def sized(self, batch_size: int, room: float = math.inf) -> Self:
         """The same set in batches of at most this size, and with at most this `room`."""
         other = copy.copy(self)
         other.room = min(self.room, room)
-        other.batch_size = max(1, min(self.batch_size, batch_size))
+        other._batch_size = max(1, min(self._batch_size, batch_size))
         return other
 
     def like(self, data: Dataset | DataLoader) -> Dataset | DataLoader:
@@ -236,8 +242,8 @@ class TrainSet:
         return any(self.everywhere(flag))
 
     def first[T](self, value: T) -> T:
-        """The first rank's value. Tensors in it come back on the CPU."""
-        return self.everywhere(map_tensors(Tensor.cpu, value))[0]
+        """The first rank's value. Tensors in it may come back on the CPU."""
+        return self.everywhere(map_tensors(Tensor.cpu, value))[0] if self.distributed else value
 
     def watch(self) -> None:
         """From now on, remembers a digest of the batch in which each example is first read."""

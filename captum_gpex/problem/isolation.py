@@ -17,6 +17,7 @@ from .progress import showing
 _SEEDING = threading.RLock()  # a Dask worker runs jobs in threads, which share the generators
 
 explaining = ContextVar("explaining", default=False)  # whether a pass is ours, not the user's
+_default_device = ContextVar[torch.device | None]("default_device", default=None)  # the caller's
 
 
 @contextmanager
@@ -29,7 +30,11 @@ def isolated(device: torch.device, show_progress: bool | None = False) -> Iterat
         stack.enter_context(torch.no_grad())
         for kind in {"cpu", device.type} - {"meta"}:
             stack.enter_context(torch.autocast(kind, enabled=False))
+        if (default := torch.get_default_device()).type != "cpu":
+            stack.callback(_default_device.reset, _default_device.set(default))
+            stack.enter_context(torch.device("cpu"))
         if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))  # NCCL sends objects through this one
             stack.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
             stack.enter_context(_CUDNN)
         stack.enter_context(_PROCESS)
@@ -53,6 +58,11 @@ def training(seed: int) -> Iterator[None]:
     """Seeded generators, and gradients even where the caller has turned them off."""
     with seeded_globally(seed), torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+def as_called() -> AbstractContextManager:
+    """The default device that the caller had set, on which the model's own code may count."""
+    return _default_device.get() or nullcontext()
 
 
 def eager() -> AbstractContextManager:

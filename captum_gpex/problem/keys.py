@@ -39,4 +39,4 @@ def matched(keys: Tensor, among: Tensor) -> Tensor:
 
 
 def _numbers(hashes: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(hashes, "<i8").astype(np.int64))
+    return torch.tensor(np.frombuffer(hashes, "<i8"))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..tensors import require_finite
 from .batch import Batch, map_tensors
+from .isolation import as_called
 from .plain import PlainNorms, unfuse
 from .readout import Readout, output_tensor
 from .twin import Twin
@@ -121,7 +122,8 @@ class Network:
 
         def move(tensor: Tensor) -> Tensor:
             dtype = self.dtype if tensor.is_floating_point() else None
-            return tensor.detach().to(self.device, dtype, copy=copy or tensor.is_inference())
+            anew, ahead = copy or tensor.is_inference(), self.device.type == "cuda"
+            return tensor.detach().to(self.device, dtype, copy=anew, non_blocking=ahead)
 
         return batch.map(move)
 
@@ -240,7 +242,8 @@ class Network:
         if batch.labelled and (feed or self.feeds or self.lacks_decoder_input(batch)):
             kwargs = kwargs | self._labels(batch)
         try:
-            return self.model(*inputs, **kwargs)
+            with as_called():
+                return self.model(*inputs, **kwargs)
         except TypeError as error:
             if self.accepts(*inputs, **kwargs):
                 raise
@@ -286,6 +289,20 @@ def unwrap(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     return unwrap(model._orig_mod) if hasattr(model, "_orig_mod") else model  # type: ignore[arg-type]
+
+
+def require_whole(model: nn.Module) -> None:
+    """Refuses a model whose weights are sharded, offloaded or on several devices."""
+    parameters = list(model.parameters())
+    homes = sorted({str(parameter.device) for parameter in parameters})
+    sharded = any(type(p).__name__ in ("DTensor", "FlatParameter") for p in parameters)
+    sharded |= any(type(m).__name__ == "FullyShardedDataParallel" for m in model.modules())
+    if sharded or len(homes) > 1 or any(parameter.is_meta for parameter in parameters):
+        raise InputError(
+            f"The model's weights are {'sharded' if sharded else f'on {homes}'}; expected all of "
+            "them on one device. Load it without FSDP or `device_map`. To use several GPUs, put a "
+            "copy on each and pass `distributed=True`."
+        )
 
 
 def in_single_precision(model: nn.Module) -> dict[int, Tensor]:

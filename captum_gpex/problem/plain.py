@@ -15,9 +15,9 @@ _FUSED = nn.RNNBase | nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.Tr
 
 
 def unfuse(twin: nn.Module) -> None:
-    """Makes a twin's recurrent and attention layers run plainly, with no process-wide switch."""
+    """Has a twin's recurrent, attention and RMS layers run plainly, with no global switch."""
     for module in twin.modules():
-        if isinstance(module, _FUSED):
+        if isinstance(module, _FUSED | nn.RMSNorm):
             vars(module)["forward"] = partial(_unfused, module.forward)
 
 
@@ -31,6 +31,8 @@ class _Unfused(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if func is F.rms_norm:
+            return _rms_norm(*args, **(kwargs or {}))
         if name not in _RECURRENT:
             return func(*args, **(kwargs or {}))
         inputs, packed = args[0], not isinstance(args[3], bool)
@@ -40,6 +42,12 @@ class _Unfused(TorchFunctionMode):
             inputs = inputs.detach().requires_grad_()
         operation = getattr(getattr(torch.ops.aten, name), "data" if packed else "input")
         return decomposition_table[operation](inputs, *args[1:])
+
+
+def _rms_norm(x: torch.Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    """A GPU would fuse the weight in, and no rule covers that."""
+    plain = F.rms_norm(x, normalized_shape, None, eps)
+    return plain if weight is None else (plain * weight).to(plain.dtype)
 
 
 class PlainNorms(TorchFunctionMode):

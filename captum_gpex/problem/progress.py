@@ -28,4 +28,5 @@ def showing(show_progress: bool | None) -> Iterator[None]:
 def bar(title: str, items: Iterable | None = None, **options: Any) -> tqdm:
     """A bar with the time left, which is wiped at its end."""
     delay = max(_shown_from.get() - time.monotonic(), 0)
-    return tqdm(items, title, delay=delay, disable=delay == math.inf, leave=False, **options)
+    hidden = delay == math.inf or items == ()
+    return tqdm(items, title, delay=delay, disable=hidden, leave=False, **options)
