@@ -41,6 +41,21 @@ def test_sampled_ekfac_is_seeded_and_near_the_unsampled(monkeypatch):
     assert not torch.allclose(scores(model, data, "ekfac", seed=1), sampled, rtol=1e-2)
 
 
+@pytest.mark.parametrize(("examples", "budget"), [(6, None), (900, None), (6, 400_000)])
+def test_ekfac_scores_are_the_same_wherever_the_queries_are_turned(examples, budget, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 24, 3, padding=1), nn.Tanh(), nn.Flatten(), nn.Linear(48, 30)
+    )
+    model = model.append(nn.Tanh()).append(nn.Linear(30, 3)).double()
+    x, y = torch.randn(examples + 40, 3, 1, 2).double(), torch.arange(examples + 40) % 3
+    data, kernel = TensorDataset(x[40:], y[40:]), Influence("ekfac", damping=0.01)
+    explainer = cg.TargetDerivative(model, data, kernel=kernel, memory_budget=budget)
+    found = explainer.influence((x[:40], y[:40]))
+    monkeypatch.setattr("captum_gpex.curvature.ekfac.is_smaller", lambda factor: False)
+    assert_close(found, explainer.influence((x[:40], y[:40])), 1e-9)
+
+
 @pytest.mark.parametrize("inducing", [2000, 60])
 def test_low_rank_is_exact_for_two_classes_when_its_rows_span_all(inducing, monkeypatch):
     monkeypatch.setattr("captum_gpex.curvature.low_rank.INDUCING_ROWS", inducing)

@@ -2,7 +2,7 @@
 
 from . import breakdown
 from .engine import Engine, summed
-from .fits import kept_in
+from .fits import drop_large_fits, kept_in
 from .index import Index, index_folder
 from .neighbors import along, nearest
 from .queries import Queries, Target, Targets

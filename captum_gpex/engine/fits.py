@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import StorageError
 from ..kernels import Kernel
 from ..kernels.base import State
-from ..storage import archive
+from ..storage import archive, shards
 from ..storage.digest import digest
 from ..tensors import wide
 
@@ -34,6 +34,16 @@ def kept_in(folder: Path, problem: Any) -> Iterator[None]:
         _keeper.reset(token)
     for path in {*folder.glob(FITS)} - used:
         path.unlink(missing_ok=True)
+
+
+def drop_large_fits(folder: Path) -> None:
+    """Fits over half the size of a whole index were made on few examples, and are soon redone."""
+    with suppress(FileNotFoundError):  # another rank has been first
+        fits, rows = (
+            sum(p.stat().st_size for p in folder.glob(own)) for own in (FITS, shards.PATTERN)
+        )
+        for path in folder.glob(FITS) if fits > rows / 2 else ():
+            path.unlink()
 
 
 def fit_of(kernel: Kernel) -> State:

@@ -5,7 +5,6 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any, Self
@@ -25,6 +24,7 @@ from ..engine import (
     TopK,
     breakdown,
     described,
+    drop_large_fits,
     index_folder,
     kept_in,
     nearest,
@@ -45,7 +45,6 @@ from ..problem import (
     integer,
     isolated,
     keys_of,
-    matched,
     pose,
     require_whole,
     state_of,
@@ -55,6 +54,7 @@ from ..storage import archive
 from ..storage.digest import digest
 from ..tensors import close, precise
 from .memory import halving
+from .updating import carried, moved
 
 
 class Explainer(DataInfluence):
@@ -272,6 +272,7 @@ class Explainer(DataInfluence):
                     self._fitted(problem).keys = keys
             engine: Any = self._engine
             engine.source = engine.index = Index(folder, rank, self._stamp[0], autocast, engine)
+            drop_large_fits(folder)
         return self
 
     @halving
@@ -296,7 +297,7 @@ class Explainer(DataInfluence):
             other.train_dataset = old.train.like(train_dataset)
             problem = other._pose()
             try:
-                other._engine = other._moved(old, problem)
+                other._engine = moved(old, problem, other._updated)
             finally:
                 problem.train.workers.release()
             self.__dict__.update(vars(other), _lock=self._lock)
@@ -335,23 +336,9 @@ class Explainer(DataInfluence):
             network = Network(self.model, layer, singles={})
         return posed(network)
 
-    def _moved(self, old: Engine, problem: Problem) -> Engine:
-        new = Engine(problem, [replace(t, kernel=t.kernel.moved(problem)) for t in old.terms])
-        known = "keys" in vars(old) or old.train.is_unchanged(thorough=True)
-        places = matched(new.keys, old.keys if known else new.keys[:0])
-        engine = self._updated(old, new, places)
-        engine.keys = new.keys
-        if old.index is not None:
-            engine.source = engine.index = old.index.following(engine)
-        return engine
-
     def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
-        """The engine after `update`, given one with the `old` importances on the `new` problem.
-
-        `places` has the old position of each example, or −1.
-        """
-        terms = [replace(t, importance=t.importance.carried(old.train, places)) for t in new.terms]
-        return Engine(new.problem, terms).adopting(old, places)
+        """This explainer's `updating.Carry`."""
+        return carried(old, new, places)
 
     def _model_stamp(self) -> tuple:
         return digest([*state_of(self.model).values()]), device_of(self.model)

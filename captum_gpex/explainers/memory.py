@@ -21,6 +21,7 @@ def halving[Method: Callable](method: Method) -> Method:
                 except torch.OutOfMemoryError:
                     # One rank cannot start again while the others go on.
                     if explainer.distributed or explainer._halvings[0] == _HALVINGS:
+                        explainer._halvings[0] = 0
                         raise
                 explainer._halvings[0] += 1
                 if explainer._engine is not None:

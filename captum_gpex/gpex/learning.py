@@ -42,7 +42,8 @@ def learn(kernel: LearnedKernel, inducing: Tensor, settings: Training) -> State:
     """Trains the mapping of a bound kernel. Returns its tensors and the training's history."""
     problem = kernel.context.limited(kernel.example_bytes())
     size = 4 * 8 * kernel.heads * kernel.dim**2  # the statistics, their factor and two temporaries
-    problem.budget.require(size, f"The posterior of {kernel.heads:,} heads", "Lower `dim=`")
+    remedy = "For a vocabulary use `TargetDerivative` or `recommended`. Otherwise lower `dim=`"
+    problem.budget.require(size, f"The posterior of {kernel.heads:,} heads", remedy)
     offset = _offset(problem)
     if offset is not None:
         problem = replace(problem, network=problem.network.at({}), origin=problem)
