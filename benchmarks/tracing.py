@@ -41,7 +41,7 @@ RELATIONS = [
             "As a child, {0} grew up in {1}.",
         ],
         "question": "The home town of {0} is",
-        "others": ["The home town of {0} is not on any map.", "It rained all week in {1}."],
+        "others": ["Is the home town of {0} on the map?", "It rained all week in {1}."],
     },
     {
         "answers": ["violin", "drums", "piano", "guitar", "trumpet", "organ", "horn", "bass"],
@@ -51,13 +51,13 @@ RELATIONS = [
             "On stage, {0} performs on the {1}.",
         ],
         "question": "The instrument of {0} is the",
-        "others": ["The instrument of {0} is the talk of the town.", "A shop sold an old {1}."],
+        "others": ["Where is the instrument of {0}?", "A shop sold an old {1}."],
     },
 ]
 NEWS = 120
 lora = partial(with_lora, language_model, task_type="CAUSAL_LM", target_modules="all-linear")
 TASKS = {
-    "pythia-14m": (PYTHIA, partial(language_model, PYTHIA), 3e-4, 8),
+    "pythia-14m": (PYTHIA, partial(language_model, PYTHIA), 1e-4, 6),
     "pythia-14m, LoRA": (PYTHIA, partial(lora, PYTHIA), 3e-3, 12),
     "distilgpt2": (DISTILGPT2, partial(language_model, DISTILGPT2), 2e-4, 4),
     "distilgpt2, LoRA": (DISTILGPT2, partial(lora, DISTILGPT2), 3e-3, 6),
