@@ -50,7 +50,8 @@ def rescored(engine: Engine, index: Index, block: Block, k: int, largest: bool) 
         errors = torch.where(known, (exact - estimates) / spread, 0)
         error = (errors.square().sum(1) / known.sum(1)).sqrt()[:, None] * spread
         best = exact.masked_fill(~known, -torch.inf).topk(k)
-        chances = torch.special.ndtr((estimates - best.values[:, -1:]) / error).nan_to_num(0)
+        # The logistic distribution of that spread, whose tails are heavier than the normal's.
+        chances = torch.sigmoid(1.8 * (estimates - best.values[:, -1:]) / error).nan_to_num(0)
         chances, order = chances.masked_fill(known, 0).sort(descending=True)
         remaining = chances.flip(1).cumsum(1).flip(1)
         needed = (remaining > MISSED * k / 2) & (remaining[:, :1] > MISSED * k)

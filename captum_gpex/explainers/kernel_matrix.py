@@ -16,6 +16,7 @@ from ..tensors import rows, wide
 from .surrogate_solver import Operator, SoftLoss
 
 _GRAM_SIDE, _NEWTON_SIDE = 4096, 1500
+_NEGLIGIBLE = 2**24  # bytes, less than any process takes anyway
 _ARRAYS = 24  # of the size of all outputs, that the solver holds beside its history
 
 
@@ -158,7 +159,8 @@ def require_surrogate(problem: Problem) -> None:
     problem.network.by_outputs(rows(problem.probe.outputs))
     size = _ARRAYS * 8 * len(problem.train) * problem.width
     what = f"A surrogate of {problem.width:,} outputs for {len(problem.train):,} examples"
-    problem.budget.require(size, what, "Use TargetDerivative or `recommended`")
+    if size > _NEGLIGIBLE:
+        problem.budget.require(size, what, "Use TargetDerivative or `recommended`")
 
 
 def as_row(kernel: Kernel, flat: Tensor) -> Features:

@@ -14,6 +14,7 @@ from ..problem import Problem, TrainSet, integer, state_of
 from ..tensors import far_mean, rows, seeded, wide
 from .frozen_procedure import FrozenProcedure
 from .kernel import MAPPING, LearnedKernel
+from .mappings import require_heads
 from .paper_procedure import PaperProcedure
 from .training import Procedure, Training, reseed, train
 
@@ -71,5 +72,7 @@ def _offset(problem: Problem) -> Tensor | None:
     if len(few) > 1 and not (few.mean(0).abs() > 2 * few.std(0)).any():
         return None
     batches = problem.train.batches(problem.train.spread(256), "Centring")
-    mean = far_mean(wide(rows(torch.cat([problem.network(batch) for batch in batches]))))
+    mean = far_mean(
+        wide(rows(torch.cat([require_heads(problem.network(b), problem.width) for b in batches])))
+    )
     return None if mean is None else mean.to(problem.probe.outputs)
