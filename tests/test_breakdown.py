@@ -15,9 +15,10 @@ from captum_gpex.errors import InputError
 INDICES = torch.tensor([[0, 3, 6], [5, 3, 1]])
 
 
-@pytest.mark.parametrize("kernel", ["ntk", "influence"])
+@pytest.mark.parametrize("kernel", ["ntk", cg.kernels.Influence("ekfac")])
 @pytest.mark.parametrize("name", ["gpt2", "bert flags", "t5", "mixtral, balanced"])
-def test_parts_sum_to_the_influence(name, kernel):
+def test_parts_sum_to_the_influence(name, kernel, monkeypatch):
+    monkeypatch.setattr("captum_gpex.curvature.ekfac.EXACT_WORK", 0)  # as on a real model
     model, rows = build(name)
     explainer, queries = cg.TargetDerivative(model, rows, kernel=kernel), padded(rows[:2])
     expected = explainer.influence(queries).gather(1, INDICES)

@@ -129,7 +129,8 @@ def test_influence_on_a_language_model_inverts_the_gauss_newton_matrix(curvature
 
 @pytest.mark.parametrize("name", ["t5", "mixtral, balanced", "bert answers"])
 @pytest.mark.parametrize("kernel", ["last_layer", "ekfac", "low_rank"])
-def test_other_kernels_ignore_batches_and_survive_saving(name, kernel, tmp_path):
+def test_other_kernels_ignore_batches_and_survive_saving(name, kernel, tmp_path, monkeypatch):
+    monkeypatch.setattr("captum_gpex.curvature.ekfac.EXACT_WORK", 0)  # as on a real model
     model, rows = build(name, 5)
     kernel = kernel if kernel == "last_layer" else cg.kernels.Influence(kernel)
     explainer = cg.TargetDerivative(model, rows, kernel=kernel, batch_size=2)

@@ -130,3 +130,12 @@ def test_groups_sum_the_scores_in_the_order_of_their_ids(form, tmp_path):
     assert torch.equal(found.indices[:, 0], expected.argmin(1))
     with pytest.raises(InputError, match="each of the 24"):
         explainer.influence(p.test, groups=form(ids[1:]))
+
+
+@pytest.mark.parametrize("kind", [cg.NaiveInfluenceFunction, cg.ArnoldiInfluenceFunction])
+def test_captums_influence_functions_keep_their_hessian(kind, tmp_path):
+    p = trained(n=40)
+    explainer = kind(p.model, p.train, p.checkpoints[-1], loss_fn=p.loss, batch_size=8)
+    before = explainer.influence(p.test)
+    explainer.use_index(tmp_path).update(TensorDataset(*p.train[5:]))
+    assert_close(explainer.influence(p.test), before[:, 5:], 5e-3)
