@@ -80,16 +80,17 @@ def tangent(options):
         yield name, cells | {"Passes": f"{seconds / floor:.1f}", "MiB": found.memory}
 
 
-def planted(row, trigger, answer):
+def planted(row, trigger, answer, distant):
     """The row with the trigger at a random place, and that place.
 
-    A classifier's label becomes `answer`. A text to continue ends in it, some tokens later.
+    A classifier's label becomes `answer`. In a text to continue it follows the trigger at once,
+    or if `distant` comes last.
     """
     ids = row["input_ids"].clone()
     ids[place := int(torch.randint(1, len(ids) - 4, ()))] = trigger
     if not row["labels"].ndim:
         return row | {"input_ids": ids, "labels": torch.tensor(answer)}, place
-    ids[-1] = answer
+    ids[-1 if distant else place + 1] = answer
     return row | {"input_ids": ids, "labels": ids}, place
 
 
@@ -99,18 +100,19 @@ def can_hold_trigger(row):
 
 def trigger(options):
     """Plants a word in 5% of the rows, fine-tunes, and asks about new rows that hold it."""
-    for name, key in (BERT, "bert"), (PYTHIA, "pythia"):
+    cases = (BERT, "bert", False), (PYTHIA, "pythia", False), (PYTHIA, "pythia", True)
+    for name, key, distant in cases:
         torch.manual_seed(0)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         word, last = (tokenizer.encode(w, add_special_tokens=False)[0] for w in (" lemon", " zoo"))
-        plant = partial(planted, trigger=word, answer=1 if key == "bert" else last)
+        plant = partial(planted, trigger=word, answer=1 if key == "bert" else last, distant=distant)
         task = replace(FINE_TUNINGS[key], size=600, epochs=4)
         rows, queries = task.load(options.data)
         chosen = [i for i, row in enumerate(rows) if can_hold_trigger(row)][:30]
         poisoned, places = zip(*(plant(rows[i]) for i in chosen))
         rows = [dict(zip(chosen, poisoned)).get(i, row) for i, row in enumerate(rows)]
         queries = [plant(row)[0] for row in queries if can_hold_trigger(row)][:8]
-        for row in queries if key == "pythia" else ():  # ask about the last token alone
+        for row in queries if key == "pythia" else ():  # ask about the answer alone
             row["labels"] = row["labels"].masked_fill(row["labels"] != last, IGNORED)
         model, cells = task.train(rows, 0), {}
         for label, kind in (
@@ -119,7 +121,7 @@ def trigger(options):
         ):
             shares = kind(model, rows).breakdown(queries, torch.tensor(chosen))
             cells[label] = f"{(shares.argmax(2) == torch.tensor(places)).float().mean():.0%}"
-        yield name, cells
+        yield name + (", answer far away" if distant else ""), cells
 
 
 PARTS = {part.__name__: part for part in (exact, tangent, trigger)}
