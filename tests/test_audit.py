@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import captum_gpex as cg
-from captum_gpex.errors import InputError, NumericalError
+from captum_gpex.errors import BudgetError, InputError, NumericalError
 from captum_gpex.jobs import evidence, noise
 from captum_gpex.jobs.layer_inputs import LayerInputs
 from captum_gpex.jobs.process import Embedding, LeaveOneOut, Shelf
@@ -74,7 +74,8 @@ def test_leaving_one_out_is_refitting():
     embedding = Embedding(x[:20].clone(), [3, 4])
     u = torch.cat([embedding.root, embedding(x[20:].clone())]).double()
     assert_close(u @ u[:20].T, kernel[:, :20], 2e-3)
-    process = LeaveOneOut(Shelf(u.float().split(20), Budget()), y)
+    process = LeaveOneOut(Shelf(u.float().split(20), Budget(5000)), y)
+    assert process.features.kept and process.features.spilled
     found, mean = process(y), y.mean(0)
     for i in range(30):
         rest = torch.arange(30) != i
@@ -83,13 +84,15 @@ def test_leaving_one_out_is_refitting():
         assert_close(found[i, :, 0], u[i] @ u[rest].T @ dual + mean[:, 0], 1e-6)
 
 
-def test_more_rows_than_inducing_ones_and_a_budget_that_spills(monkeypatch):
-    monkeypatch.setattr(evidence, "INDUCING", 120)
+def test_more_rows_than_inducing_ones_under_any_budget(monkeypatch):
+    monkeypatch.setattr(evidence, "INDUCING", 30)
     monkeypatch.setattr(evidence, "CHUNK", 32)
     p = noisy()
     found = audited(p)
     assert p.wrong[found.indices[:24]].sum() >= 22
-    assert_close(audited(p, memory_budget=200_000).scores, found.scores, 0.01)
+    assert_close(audited(p, memory_budget=100_000).scores, found.scores, 0.01)
+    with pytest.raises(BudgetError, match="Judging the labels"):
+        audited(p, memory_budget=50_000)
 
 
 @pytest.mark.parametrize("pattern", [False, True])

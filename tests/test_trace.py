@@ -1,5 +1,7 @@
 """`trace` asks an explainer about the answer's tokens alone, however the prompt is given."""
 
+import re
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 import transformers as hf
 from families import GPT2, T5
 from jobs import VOCABULARY, noisy, tokenizer
+from markupsafe import escape
 from oracle import assert_close
 
 import captum_gpex as cg
@@ -48,6 +51,12 @@ def test_scores_are_those_of_the_answer(decodes):
     first = explainer.train_dataset[found.indices[0, 0]]
     ids = [*first["input_ids"], *first["labels"][: 2 * decodes]]
     assert [piece.strip() for piece in found.tokens[0][0]] == [VOCABULARY[i] for i in ids]
+
+
+def test_the_page_marks_what_a_position_reads_and_predicts():
+    found = cg.trace(explained(), tokenizer(), "w10", " w11", k=1)
+    page = replace(found, shares=torch.eye(found.shares.shape[2])[None, 1:2])._repr_html_()
+    assert re.findall("<mark[^>]*>(.*?)</mark>", page) == list(map(escape, found.tokens[0][0][1:3]))
 
 
 def test_messages_follow_the_chat_template():

@@ -75,7 +75,10 @@ class Evidence:
                 f"The training set has {len(self.final)} labels; expected at least {2 * FOLDS}, "
                 "since each is judged by the others."
             )
-        problem.budget.require(_COPIES * self.final.nbytes, "The predictions", "Audit a part")
+        most = min(most, len(self.final))
+        fixed = 8 * most * (sum(self.inputs.widths) + 4 * most)  # their inputs, and four matrices
+        needed = fixed + _COPIES * self.final.nbytes
+        problem.budget.require(needed, "Judging the labels", "Pass fewer examples")
         inducing = torch.cat(list(self._inputs(self.train.batches(head, "Reading features"))))
         self.embedding = Embedding(inducing[:most], self.inputs.widths)
         others = chain(

@@ -67,8 +67,10 @@ class Result(ABC):
         page = self._page(5)
         lines = [f"{page.title}. {page.summary}"]
         for group in page.groups:
-            lines += filter(None, (group.section, group.title))
             table = [_cells(card) for card in group.cards]
+            if not group.section and not any(cell for row in table for cell in row[1:]):
+                continue  # it is only pictures
+            lines += filter(None, (group.section, group.title))
             widths = [max(map(len, column)) for column in zip(*table)]
             lines += ["  " + "  ".join(map(str.ljust, row, widths)).strip() for row in table]
         return "\n".join(lines)

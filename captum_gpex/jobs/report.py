@@ -50,10 +50,11 @@ class Explanations(Result):
             if self.variance is not None:
                 card.facts["variance"] = f"{self.variance[row]:.3g}"
             groups.append(Group("", [card], f"Query {row}"))
-            for title in ("Proponents", "Opponents", "Neighbors"):
-                if (found := getattr(self, title.lower())) is not None:
+            lists = self.proponents, self.opponents, self.neighbors
+            for title, found in zip(("Proponents", "Opponents", "Neighbours"), lists):
+                if found is not None:
                     cards = examples.cards(found[0][row, :limit], found[1][row])
-                    groups.append(Group(title.replace("bors", "bours"), cards))
+                    groups.append(Group(title, cards))
             if self.maps and self.neighbors:
                 pairs = zip(self.neighbors.indices[row, :limit].tolist(), self.maps[row])
                 cards = [replace(examples.mapped(query, own), index=index) for index, own in pairs]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError
@@ -37,14 +38,16 @@ class Trace(Result):
     tokens: list[list[list[str]]]
     prompts: list[str]
     answers: list[str]
+    _causal: bool
 
     def _page(self, limit: int) -> Page:
-        groups = []
+        # A position of a causal model reads one token and predicts the next, so both are marked.
+        groups, marks = [], self.shares + self._causal * F.pad(self.shares, (1, -1))
         for row, (prompt, answer) in enumerate(zip(self.prompts[:limit], self.answers)):
             found = self.indices[row].tolist(), self.influence_scores[row].tolist()
             cards = [
                 Card(index, score, marked(tokens, shares))
-                for index, score, tokens, shares in zip(*found, self.tokens[row], self.shares[row])
+                for index, score, tokens, shares in zip(*found, self.tokens[row], marks[row])
             ]
             query = Card(pieces=[(prompt, 0)], facts={"answer": answer})
             groups += [Group("", [query], f"Prompt {row}"), Group("Training texts", cards[:limit])]
@@ -99,7 +102,8 @@ def trace(
     indices, scores = (t.cpu() for t in explainer.influence(queries, k, True, show_progress))
     shares: Any = explainer.breakdown(queries, indices)
     tokens = [[_tokens(examples, examples.read(i)) for i in row] for row in indices.tolist()]
-    return Trace(indices, scores, shares.cpu(), tokens, *map(list, zip(*texts)))
+    asked, answered = map(list, zip(*texts))
+    return Trace(indices, scores, shares.cpu(), tokens, asked, answered, not network.decodes)
 
 
 def require_explainer(explainer: Any) -> Explainer:
