@@ -26,7 +26,7 @@ class Budget:
         total: The whole budget, and the limit on any one result.
         batch: The quarter for a pass over one batch.
         queries: The three eighths for the queries that share a pass, or for a solver.
-        cache: What is left of the three eighths for features that are kept between calls.
+        cache: What is left of the five sixteenths for features that are kept between calls.
     """
 
     def __init__(self, total: float | None = None, device: torch.device | None = None) -> None:
@@ -35,7 +35,8 @@ class Budget:
         self._given = total
         self.total = _default(device) if total is None else int(total)
         self.batch = self.total // 4
-        self.queries = self.cache = 3 * self.total // 8
+        self.queries = 3 * self.total // 8
+        self.cache = 5 * self.total // 16  # the last sixteenth is for what the allocator holds back
 
     @property
     def nominal(self) -> Budget:
