@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from os import PathLike
 from pathlib import Path
@@ -85,12 +86,19 @@ class Index:
 
     def __iter__(self) -> Iterator[Chunk]:
         size = max((part.shard.nbytes for part in self.parts), default=0)
-        buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
-        for part in bar("Searching the index", self.parts, unit="shard"):
-            for each, tensors in self._read(part, buffer):
-                if len(each.rows) < len(each.shard.notes["scales"][0]):
-                    tensors = {name: tensor[each.rows] for name, tensor in tensors.items()}
-                yield each.positions, self.rows.unpacked(tensors, each.scales)
+        buffers, parts = (
+            torch.empty(2, size + -size % 8, dtype=torch.uint8, device="cpu"),
+            self.parts,
+        )
+        with ThreadPoolExecutor(1) as reader:  # which verifies the next shard meanwhile
+            reads = (reader.submit(p.shard.read, buffers[i % 2]) for i, p in enumerate(parts))
+            ahead: Any = next(reads, None)
+            for part in bar("Searching the index", parts, unit="shard"):
+                found, ahead = ahead.result(), next(reads, None)
+                for each, tensors in self._mended(part) if found is None else [(part, found)]:
+                    if len(each.rows) < len(each.shard.notes["scales"][0]):
+                        tensors = {name: tensor[each.rows] for name, tensor in tensors.items()}
+                    yield each.positions, self.rows.unpacked(tensors, each.scales)
 
     def following(self, engine: Engine) -> Index:
         """The same index, brought up to date with another engine."""
@@ -215,16 +223,17 @@ class Index:
         shard = shards.write(self.folder, notes, self.rows.packed(block))
         self.parts.append(self._part(shard, positions))
 
-    def _read(self, part: _Part, buffer: Tensor, mend: bool = True) -> Iterator[tuple[_Part, Any]]:
-        if (tensors := part.shard.read(buffer)) is not None:
-            yield part, tensors
-            return
-        content = self._projection()
-        if not (mend and content and digest([self.identity, content["sides"]]) == self.tag):
-            raise StorageError(
+    def _mended(self, part: _Part) -> Iterator[tuple[_Part, Any]]:
+        """New shards for a damaged one's rows, with their tensors."""
+        content, cause = (
+            self._projection(),
+            StorageError(
                 f"The index {str(self.folder)!r} is damaged or was replaced; expected what was "
                 "written for this fit. Call `use_index` again, which mends it."
-            )
+            ),
+        )
+        if content is None or digest([self.identity, content["sides"]]) != self.tag:
+            raise cause
         others, self.parts = [each for each in self.parts if each is not part], []
         part.shard.path.unlink(missing_ok=True)
         try:
@@ -234,7 +243,9 @@ class Index:
             raise
         mended, self.parts = self.parts, others + self.parts
         for each in mended:
-            yield from self._read(each, buffer, mend=False)
+            if (tensors := each.shard.read()) is None:
+                raise cause
+            yield each, tensors
 
 
 def _identity(term: Any) -> list[Any]:

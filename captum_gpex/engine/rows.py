@@ -123,12 +123,12 @@ class Rows:
         return tensors
 
     def unpacked(self, tensors: Mapping[str, Tensor], scales: Tensor) -> Block:
-        """The rows again, on the device. `scales` is (terms, rows)."""
+        """The rows again, on the device and in half precision. `scales` is (terms, rows)."""
         factors: list[dict[str, Factor]] = [{} for _ in scales]
         for key, tensor in tensors.items():
             term, part, name = key.split(" ", 2)
             if part == "values":
-                values = tensor.to(self.like.device).to(self.like.dtype)
+                values = tensor.to(self.like.device)
                 if (index := tensors.get(f"{term} index {name}")) is None:
                     factors[int(term)][name] = Dense(values)
                 else:

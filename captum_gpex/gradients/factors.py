@@ -21,6 +21,7 @@ _SCRATCH = 2**22  # elements of one temporary on a CPU: small ones are reused, l
 LARGE = (
     2**17
 )  # entries of a matrix that is formed only where that saves memory or a strip at a time
+FEW = 4  # queries, up to which reading the examples takes longer than multiplying them
 GROUP = 128  # queries whose embedding gradients share a table of the rows that they use
 
 
@@ -131,7 +132,12 @@ class Dense(Factor):
     as_query = compact
 
     def inner(self, query: Factor) -> Tensor:
-        return product(query.dense().flatten(1), self.values.flatten(1))
+        asked, own = query.dense().flatten(1), self.values.flatten(1)
+        if own.dtype != torch.float16:
+            return product(asked, own)
+        if len(asked) > FEW:  # an index's rows; both sides have unit length
+            return product(asked, own.to(asked.dtype))
+        return torch.stack([own @ row for row in asked.half()]).to(asked.dtype)
 
     @cached_property
     def workspace(self) -> Tensor:
@@ -319,6 +325,14 @@ class Lookup(Factor):
 
     def _gather(self, index: Tensor, table: Tensor) -> Tensor:
         width = self.shape[1]
+        if table.shape[1] <= FEW:
+            table = table.view(-1, width, table.shape[1])
+            # Row 0 of a query's `used` table is zero, and stands for most tokens.
+            at = (index.flatten() + table[0].any()).nonzero()[:, 0]
+            examples = at // index.shape[1]
+            values = self.values.flatten(0, 1).index_select(0, at).to(table.dtype)
+            parts = (table.index_select(0, index.flatten()[at]) * values[..., None]).sum(1)
+            return table.new_zeros(len(self), table.shape[2]).index_add_(0, examples, parts).T
         entries = (index[..., None] * width + torch.arange(width, device=index.device)).flatten(1)
         weights = self.values.flatten(1).to(table.dtype)
         return F.embedding_bag(entries, table, mode="sum", per_sample_weights=weights).T

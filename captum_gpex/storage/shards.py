@@ -37,18 +37,19 @@ class Shard(NamedTuple):
     def nbytes(self) -> int:
         return sum(_TYPES[kind].itemsize * math.prod(shape) for _, kind, shape in self.layout)
 
-    def read(self, buffer: Tensor) -> dict[str, Tensor] | None:
+    def read(self, buffer: Tensor | None = None) -> dict[str, Tensor] | None:
         """Its tensors, as views of a `buffer` of bytes; None if it is gone or damaged."""
+        size = self.nbytes
         rest = (
-            buffer[: self.nbytes] if len(buffer) >= self.nbytes else buffer.new_empty(self.nbytes)
+            torch.empty(size, dtype=torch.uint8, device="cpu") if buffer is None else buffer[:size]
         )
         try:
             with open(self.path, "rb") as file:
                 file.seek(self.start)
-                size = file.readinto(raw := bits(rest))
+                found = file.readinto(raw := bits(rest))
         except FileNotFoundError:
             return None
-        if size != len(rest) or xxh3_128_hexdigest(raw) != self.checksum:
+        if found != size or xxh3_128_hexdigest(raw) != self.checksum:
             return None
         tensors = {}
         for name, kind, shape in self.layout:
