@@ -107,6 +107,8 @@ def resnet():
     with torch.random.fork_rng():
         model = copy.deepcopy(_resnet())
     model.reset_classifier(8)
+    nn.init.zeros_(model.fc.weight)
+    nn.init.zeros_(model.fc.bias)
     return model.to(memory_format=torch.channels_last)
 
 
@@ -144,6 +146,7 @@ class FineTuning:
     batch_size: int = 16
     queries: int = 100
     halves: int = 40
+    repeats: int = 10  # halves that are trained with a second seed too, for the ceiling
     absent: tuple[str, ...] = ("dattri",)
 
     def load(self, folder=None):
@@ -152,6 +155,9 @@ class FineTuning:
     def train(self, rows, seed):
         torch.manual_seed(seed)
         model, order = self.model().train(), torch.Generator().manual_seed(seed)
+        for layer in model.modules():  # so few steps would leave the statistics half moved
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.eval()
         loader = DataLoader(rows, self.batch_size, True, collate_fn=collate, generator=order)
         optimizer = self.optimizer([p for p in model.parameters() if p.requires_grad])
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, self.epochs * len(loader))
@@ -183,6 +189,7 @@ FINE_TUNINGS = {
         adamw(3e-4),
         3,
         halves=80,
+        repeats=30,
     ),
     "pythia": FineTuning(
         partial(tokenized, PYTHIA, "toxicity", 16, prompt=0),
@@ -192,6 +199,7 @@ FINE_TUNINGS = {
         partial(tokenized, BERT, "toxicity", 24),
         *(600, partial(with_lora, classifier, BERT, "SEQ_CLS"), adamw(5e-3), 4),
         halves=60,
+        repeats=30,
         absent=(),
     ),
     "minilm_lora": FineTuning(
@@ -200,13 +208,16 @@ FINE_TUNINGS = {
         absent=(),
     ),
     "resnet": FineTuning(
-        tissues, 400, resnet, partial(torch.optim.SGD, lr=0.06, momentum=0.9, fused=True), 5, 25
+        *(tissues, 300, resnet, partial(torch.optim.SGD, lr=0.015, momentum=0.9, fused=True)),
+        *(3, 30),
+        repeats=8,
     ),
     "gpt2_lora": FineTuning(
         partial(tokenized, DISTILGPT2, "agnews2", 16, prompt=0.5),
-        200,
+        120,
         partial(with_lora, language_model, DISTILGPT2, "CAUSAL_LM", fan_in_fan_out=True),
-        *(adamw(3e-3), 2, 10),
-        queries=50,
+        *(adamw(3e-3), 2, 6),
+        queries=40,
+        repeats=8,
     ),
 }

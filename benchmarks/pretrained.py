@@ -25,7 +25,6 @@ from captum_gpex.metrics.datamodeling import DatamodelingReport
 from captum_gpex.tensors import seeded
 
 RETRAINED = Path(__file__).with_name("retrained")
-REPEATS = 10  # halves that are trained with a second seed, for the ceiling
 
 
 def recommended(model, rows, queries, **options):
@@ -116,8 +115,8 @@ class Bench:
 
     def report(self, rows):
         """The LDS. Its ceiling is the root of the share of variance that is not the seed's."""
-        first, second = self.halves(len(self.masks), 0), self.halves(REPEATS, 1)
-        noise = (first[:REPEATS] - second).var(0) / 2 / first.var(0)
+        first, second = self.halves(len(self.masks), 0), self.halves(self.task.repeats, 1)
+        noise = (first[: len(second)] - second).var(0) / 2 / first.var(0)
         scores = {row: self.scores(row)[0][None] for row in rows}
         return DatamodelingReport(scores, self.masks, first, ceiling=float(1 - noise.mean()) ** 0.5)
 
