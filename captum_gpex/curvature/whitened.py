@@ -34,6 +34,14 @@ class Whitened(LowRank):
 
     shortest = 0.1
 
+    def __init__(self, *arguments: Any, rows: int, relative: float) -> None:
+        super().__init__(*arguments, relative=relative)
+        self.most = rows  # whatever the budget, which changes no score
+        size = 24 * min(rows, len(self.members)) ** 2
+        self.problem.budget.require(
+            size, "The curvature of `recommended`", "Use a sample of the data"
+        )
+
     def _fit_prior(self, every: Store) -> State:
         dear = {
             name

@@ -7,29 +7,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..curvature.decay import weight_decay
 from ..curvature.spread import relative_scales
 from ..engine import Engine, Term, alpha, fitted
 from ..gradients import normalised
-from ..kernels import NTK, Kernel
+from ..kernels import NTK, Influence, Kernel
 from ..kernels.base import Sum
 from ..kernels.half import HalfInfluence, affordable_rows
 from ..kernels.path import POINTS, between
 from ..problem import Origin, Problem, Weights, state_of
 from ..tensors import seeded, size_of
+from . import plan
 from .history import History
 from .norms import Norms
-from .plan import PARAMETERS, Sources, size
+from .plan import Recipe, Sources, size
 from .replicas import Replicas
 from .residuals import Residual, averages_tokens, token_counts
 
-_USUAL_STIFFNESS = 2.0  # where no replica can tell
+_FLAT = 1e6  # a temperature at which all residuals have one size
 _PASSES = 2.5  # that a set of weights takes: its residuals, a half's curvature, and the scores
 
 
-def influence_functions(
-    problem: Problem, sources: Sources, origin: Origin
-) -> tuple[list[Term], str]:
-    """The terms `w_c s_cᵀ J_c(x) H_c⁻¹ J_c(x_i)ᵀ α_ci` at each member `c`, and what they are.
+def influence_functions(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
+    """The terms `w_c s_cᵀ J_c(x) H_c⁻¹ J_c(x_i)ᵀ α_ci` at each member `c`.
 
     `w_c` is the member's share over the spread of its scores. `α_ci` is the tempered residual over
     `n`. For a classifier only its direction is kept, and its size is the same at all weights.
@@ -42,11 +42,15 @@ def influence_functions(
         importance = Residual(temperature, sizes if problem.objective.link else None)
         return replace(term, importance=importance)
 
-    engine = Engine(problem, [*map(tempered, fitted(problem, kernel, Residual(1, None)))])
+    terms = [*map(tempered, fitted(problem, kernel, Residual(1, None)))]
+    if problem.objective.link and plan.PLAIN_SHARE:  # what counts if training on a half is short
+        terms += fitted(problem, plan.PLAIN_SHARE * NTK(), Residual(_FLAT, None))
+    engine = Engine(problem, terms)
     queries = engine.embedding(lambda at: normalised(at.term.importance.slope(at))[0])
-    solvers = [term.kernel.precondition for term in engine.terms]
+    solvers = [term.kernel.precondition for term in terms]
     scales = relative_scales(engine.train, queries, engine.embedding(alpha), solvers)
-    return [replace(t, scale=t.scale * s) for t, s in zip(engine.terms, scales)], ensemble.summary
+    terms = [replace(t, scale=t.scale * s) for t, s in zip(terms, scales)]
+    return Recipe(terms, ensemble.summary, ensemble.passes)
 
 
 class _Member(NamedTuple):
@@ -64,22 +68,22 @@ class Ensemble:
 
     Attributes:
         summary: After `build`, what is summed, in words.
+        passes: After `build`, the cost of that and of scoring.
     """
 
     def __init__(self, problem: Problem, sources: Sources, origin: Origin) -> None:
         self.problem, self.tracker, self.history = problem, sources.tracker, History(problem)
         self.names = problem.network.parameter_names()
         self.rows = affordable_rows(NTK().bind(problem).sample)
-        self.usual = 12 if self.rows >= 1000 else 6 if self.rows > 200 else 4
-        if size(problem, self.names) > PARAMETERS:
-            self.usual = 4  # cheap gradients, but every step writes all weights
-        self.count = self.usual if sources.replicas is None else sources.replicas
+        cheap = self.rows >= plan.CHEAP_ROWS and size(problem, self.names) <= plan.PARAMETERS
+        usual = plan.REPLICAS if cheap else plan.DEAR_REPLICAS
+        self.count = usual if sources.replicas is None else sources.replicas
         earliest, candidates = sources.earlier(problem)
         self.pretrained = bool(origin.changed)
         own = state_of(problem.network.model)
         self.origin = {**{name: own[name] for name in origin.fixed}, **origin.changed} or earliest
         candidates = candidates or [between(origin.changed, own, point) for point in POINTS]
-        self.saved = self.history.usable([*filter(None, candidates)], min(3, self.usual // 2))
+        self.saved = self.history.usable([*filter(None, candidates)], plan.SAVED)
 
     def term(self, half: int = 0, stiffness: float = 1, temperature: Any = "auto") -> Kernel:
         """The kernel that is taken at each set of weights."""
@@ -88,7 +92,7 @@ class Ensemble:
     def build(self) -> tuple[Kernel, Tensor]:
         """The terms, weighted by their shares, and the size of each example's importance."""
         problem, names = self.problem, self.names
-        trainer = Replicas(self.history, names, self.origin, self.pretrained)
+        trainer = Replicas(self.history, names, self.origin, self.pretrained, self.count)
         weights = dict(enumerate([{}, *self.saved]))
         for number in range(self.count):  # after at most four of the model's own, in pairs
             half = problem.train.half(4 + number, problem.seed)
@@ -98,21 +102,23 @@ class Ensemble:
 
         stiffness = self._stiffness(own, replicas)
         # An imitated regression model's residuals are its own damage, not the examples' difficulty.
-        if problem.objective.link and stiffness > _USUAL_STIFFNESS:
-            imitated = self.history.imitated(names, min(2, self.usual // 2) - len(self.saved))
+        if problem.objective.link and stiffness > plan.USUAL_STIFFNESS:
+            imitated = self.history.imitated(names, plan.IMITATED - len(self.saved))
             own += self._members(dict(enumerate(imitated, len(own))))
         self.summary = (
-            f"{len(self.saved)} earlier, {len(own) - 1 - len(self.saved)} imitated and "
-            f"{self.count} replicas at a stiffness of {stiffness:.2g}"
+            f"tempered influence functions at the final weights, {len(self.saved)} earlier, "
+            f"{len(own) - 1 - len(self.saved)} imitated and "
+            f"{self.count} replicas; stiffness={stiffness:.2g}"
         )
         if failed := sum(not replica.weights for replica in replicas):
             self.summary += f" ({failed} failed to learn, and stand at the final weights)"
-        self.summary += f"; about {trainer.passes + _PASSES * (len(own) + self.count):.0f} passes"
+        self.summary += "; layers=all"
+        self.passes = trainer.passes + _PASSES * (len(own) + self.count) + 1
 
         # Replicas learn all that they can, so the less the model did, the less they are like it.
-        shares = [1 + (stiffness / 5) ** 2] * len(own) + [1] * len(replicas)
+        shares = [1 + (stiffness / plan.UNLIKE) ** 2] * len(own) + [1] * len(replicas)
         members, shares = own + replicas, [share / sum(shares) for share in shares]
-        dampings = [stiffness] * len(own) + [min(stiffness, 5)] * len(replicas)
+        dampings = [stiffness] * len(own) + [min(stiffness, plan.UNLIKE)] * len(replicas)
         terms: list[Kernel] = [
             Sum([self.term(member.half, damping, member.temperature)], share, member.weights)
             for member, damping, share in zip(members, dampings, shares)
@@ -149,12 +155,14 @@ class Ensemble:
         train, seed = self.problem.train, self.problem.seed
         unseen = [r.residuals[train.half(r.half ^ 1, seed)] for r in replicas if r.weights]
         if not unseen or not (held_out := size_of(torch.cat(unseen))):
-            return _USUAL_STIFFNESS
+            return plan.USUAL_STIFFNESS
         fit = min(size_of(own[0].residuals), self._residual_under_fresh_norms())
         if len(own) > 1:  # half of the data takes the steps of half of the run
-            fit = fit**0.4 * (size_of(torch.cat([m.residuals for m in own[1:]])) / 1.55) ** 0.6
-        stiffness = 0.6 + min(fit / held_out / 0.6, 3) ** 6
-        return stiffness if self.problem.objective.link else stiffness / 3
+            earlier = size_of(torch.cat([m.residuals for m in own[1:]])) / plan.SAVED_GAIN
+            fit = fit ** (1 - plan.SAVED_SHARE) * earlier**plan.SAVED_SHARE
+        ratio = min(fit / held_out / plan.FITTED, plan.STEEPEST)
+        stiffness = plan.SOFTEST + ratio**plan.STEEPNESS
+        return stiffness if self.problem.objective.link else stiffness * plan.REGRESSION
 
     def _residual_under_fresh_norms(self) -> float:
         """Batch norm's running statistics lag behind training, and hide how well it has fitted."""
@@ -171,8 +179,20 @@ class Ensemble:
 
     def _sizes(self, difficulty: Tensor, stiffness: float) -> Tensor:
         """After little training all examples count alike, and after much only the hard ones."""
-        power = 1 / (1 + stiffness / 15)
+        power = 1 / (1 + stiffness / plan.EVEN)
         if self.tracker is None:
-            return difficulty ** (1.15 * power)
+            return difficulty ** (plan.SIZE_POWER * power)
         tracked = self.tracker._ledger.sizes()[self.problem.train.rows].to(difficulty)
-        return difficulty ** (0.85 * power) * (tracked / tracked.mean().clamp(min=1e-300)) ** 0.38
+        first, second = plan.TRACKED_POWERS
+        return (
+            difficulty ** (first * power) * (tracked / tracked.mean().clamp(min=1e-300)) ** second
+        )
+
+
+def converged(problem: Problem, sources: Sources) -> Recipe | None:
+    """The plain influence function, which is right to first order at a minimum under decay."""
+    if sources.replicas or not (decay := weight_decay(problem, NTK().bind(problem).jacobian)):  # type: ignore[attr-defined]
+        return None
+    terms = fitted(problem, Influence(damping=decay), Residual(1, None))
+    words = f"the influence function, since training converged at a weight decay of {decay:.2g}"
+    return Recipe(terms, f"{words}; layers=all", _PASSES + 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..problem import Network, Problem, Weights
+from ..problem import Budget, Network, Problem, Weights
 
 _KINDS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 _FEWEST, _MOST = 16, 64  # examples that are normalised together
@@ -19,9 +19,8 @@ class Norms:
 
     def __init__(self, problem: Problem, names: Sequence[str]) -> None:
         self.network = problem.network
-        self.size = min(
-            _MOST, problem.budget.nominal.batch // max(1, 3 * problem.probe.activation_bytes)
-        )
+        each = max(1, 3 * problem.probe.activation_bytes)
+        self.size = min(_MOST, Budget().batch // each)  # the user's budget changes no score
         batched = problem.probe.independent and not problem.train.ragged
         usable = batched and min(self.size, len(problem.train) // 2) >= _FEWEST
         self.modules = {
@@ -29,6 +28,11 @@ class Norms:
             for name, module in problem.network.model.named_modules()
             if usable and isinstance(module, _KINDS) and f"{name}.weight" in names
         }
+        if self.modules:
+            what = "Training a replica's batch norm"
+            problem.budget.require(
+                min(self.size, len(problem.train)) * each, what, "Pass `replicas=0`"
+            )
 
     def split(self, step: Tensor) -> Sequence[Tensor]:
         """A step's passes, if there are norms: the same for any `batch_size` and on every rank."""

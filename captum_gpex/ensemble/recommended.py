@@ -11,11 +11,10 @@ from torch.utils.data import DataLoader, Dataset
 from ..engine import Engine, alpha
 from ..errors import InputError
 from ..explainers.base import Explainer
-from ..kernels import Influence
 from ..problem import Base, Checkpoints, Problem, integer, list_checkpoints
 from ..tracking.checks import check_tracker, require_tracker
 from ..tracking.tracker import Tracker
-from .members import influence_functions
+from .members import converged, influence_functions
 from .plan import Sources, is_small
 from .sizes import extended
 from .sketches import sketches
@@ -44,7 +43,7 @@ def recommended(
         base: The model before fine-tuning: a module, state dict, file, folder or hub name. It may
             lack the new head. By default a tracker's first snapshot, the zero adapter of a PEFT
             model, or the local files that the model was loaded from.
-        replicas: How many; by default 4 to 12 for a small model, and none for a large one. More
+        replicas: How many; by default 4 or 6 for a small model, and none for a large one. More
             are slower and more accurate.
         **options: `loss_fn`, `batch_size`, `seed`, `memory_budget` and `distributed`; see
             `Explainer`, also for the other arguments.
@@ -75,30 +74,31 @@ class Recommended(Explainer):
     def __repr__(self) -> str:
         if self._engine is None:
             return "recommended(not fitted yet)"
-        plan = self.history
-        if isinstance(first := self._engine.terms[0].kernel, Influence):
-            plan = (
-                f"tempered target derivative × Influence({first.curvature!r}), summed over the "
-                f"final weights and {plan}; layers={first.layers or 'all'}"
-            )
-        return f"recommended({plan}{self._loss_name()})"
+        return f"recommended({self.history}{self._loss_name()})"
 
     def _build(self, problem: Problem) -> Engine:
         problem.descent(problem.probe.batch, problem.probe.outputs)
-        if self._sources.tracker is not None:
-            check_tracker(self._sources.tracker, problem)
-        origin = self._sources.origin(problem)
-        recipe = influence_functions if is_small(problem, origin) else sketches
-        terms, self.history = recipe(problem, self._sources, origin)
-        engine = Engine(problem, terms)
-        engine.store = engine.source = engine.stored(
-            engine.embedding(alpha), f"Scoring by {self.history}"
-        )
+        if (sources := self._sources).tracker is not None:
+            check_tracker(sources.tracker, problem)
+        origin = sources.origin(problem)
+        if is_small(problem, origin):
+            recipe = converged(problem, sources) or influence_functions(problem, sources, origin)
+        else:
+            recipe = sketches(problem, sources, origin)
+        cost = f"about {recipe.passes:.0f} passes"
+        self.history, engine = f"{recipe.words}; {cost}", Engine(problem, recipe.terms)
+        task = f"Scoring {len(recipe.terms)} terms ({cost} in all)"
+        engine.store = engine.source = engine.stored(engine.embedding(alpha), task)
         return engine.knowing_rows()
 
     def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
         if old.terms[0].importance.by_position(old.train) is None:
             return super()._updated(old, new, places)
         sizes = extended(old, new, places)
-        terms = [replace(t, importance=replace(t.importance, sizes=sizes)) for t in new.terms]  # type: ignore[call-arg]
+        terms = [
+            t
+            if t.importance.by_position(old.train) is None
+            else replace(t, importance=replace(t.importance, sizes=sizes))  # type: ignore[call-arg]
+            for t in new.terms
+        ]
         return Engine(new.problem, terms).adopting(old, places)

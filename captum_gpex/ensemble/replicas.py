@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -14,40 +13,7 @@ from ..problem import Batch, Network, Weights
 from ..tensors import at_least_single, close, seeded, size_of
 from .history import History, noise_like
 from .norms import Norms
-
-_STEPS, _EPOCHS = 300, 20  # a run of length 1 ends at the nearer of the two limits
-_ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How a replica is trained.
-
-    Attributes:
-        keep: The share of the model's weights in its start. The rest is noise.
-        length: Of its training, relative to the usual.
-        rate: Adam's step on a run of 300, relative to how far training moves a tensor.
-        rewind: Start from the earliest saved weights, if there are any, in place of noise.
-        batch: The fewest examples in a step.
-    """
-
-    keep: float
-    length: float
-    rate: float
-    rewind: bool = False
-    batch: int = 64
-
-
-_WARM = Plan(0.6, 1 / 3, 0.025)
-_REWOUND = Plan(0.0, 1 / 3, 0.035, rewind=True)
-_BRIEF = Plan(0.0, 1 / 3, 0.02)
-_COLD = Plan(0.0, 1, 0.03)
-_MILD = Plan(0.2, 1, 0.03)
-_FAST = Plan(0.0, 1 / 2, 0.05)
-_NEAR = Plan(0.3, 1 / 5, 0.02)
-# Each errs in its own way, so a mixture beats as many of the best.
-PLANS = (_WARM, _REWOUND, _BRIEF, _WARM, _COLD, _MILD, _REWOUND, _BRIEF, _MILD, _COLD, _FAST, _NEAR)
-FINE_TUNING = Plan(0.0, 3 / _EPOCHS, 0.05, batch=16)  # three epochs
+from .plan import ATTEMPTS, EPOCHS, SCHEDULES, STEPS, Schedule
 
 
 class Replicas:
@@ -56,36 +22,40 @@ class Replicas:
     Args:
         origin: The earliest saved weights, if any.
         pretrained: Whether any other run would have started from those too.
+        count: How many will be trained, for the progress bar.
 
     Attributes:
         passes: What training has cost so far, in passes over the training set.
     """
 
     def __init__(
-        self, history: History, names: list[str], origin: Weights, pretrained: bool
+        self, history: History, names: list[str], origin: Weights, pretrained: bool, count: int
     ) -> None:
         self.history, self.problem = history, history.problem
         self.origin = origin if pretrained or history.is_early(origin) else {}
-        self.pretrained, self.passes = pretrained, 0.0
+        self.pretrained, self.count, self.passes = pretrained, count, 0.0
         self.final = {name: self.problem.network.named[name] for name in names}
         self.norms = Norms(self.problem, names)
         self.offsets = self._offsets() if self.problem.objective.link is None else set()
 
-    def train(self, number: int, members: Tensor, plan: Plan | None = None) -> Weights:
+    def train(self, number: int, members: Tensor, plan: Schedule | None = None) -> Weights:
         """The weights of a replica that learnt what the model did, or else none.
 
         A deep network may not get there from noise. It then starts nearer the model's weights and
         takes smaller steps.
         """
-        plan = plan or PLANS[number % len(PLANS)]
+        plan = plan or SCHEDULES[number % len(SCHEDULES)]
         generator = seeded(self.problem.seed, 2 * number + 1)
-        for _ in range(_ATTEMPTS):
+        for _ in range(ATTEMPTS):
             with suppress(NumericalError):  # a fault in the data comes up again in scoring
-                weights = self._descend(plan, self._steps(plan, members, generator), generator)
+                steps = self._steps(plan, members, generator)
+                weights = self._descend(
+                    plan, steps, generator, f"Replica {number + 1}/{self.count}"
+                )
                 if self.history.has_learnt(weights):
                     return weights
-            plan = replace(
-                plan, keep=(1 + plan.keep) / 2, length=min(plan.length, 1 / 3), rate=plan.rate / 2
+            plan = plan._replace(
+                keep=(1 + plan.keep) / 2, length=min(plan.length, 1 / 3), rate=plan.rate / 2
             )
         return {}
 
@@ -102,16 +72,16 @@ class Replicas:
             if first[place].ndim < 2 and all(close(g[place], first[place]) for g in others)
         }
 
-    def _steps(self, plan: Plan, members: Tensor, generator: torch.Generator) -> list[Tensor]:
+    def _steps(self, plan: Schedule, members: Tensor, generator: torch.Generator) -> list[Tensor]:
         """The positions in each step. A large set is seen four times, in larger batches."""
-        size = min(len(members), max(plan.batch, 4 * len(members) // _STEPS))
-        count = max(10, round(plan.length * min(_STEPS, _EPOCHS * len(members) / size)))
+        size = min(len(members), max(plan.batch, 4 * len(members) // STEPS))
+        count = max(10, round(plan.length * min(STEPS, EPOCHS * len(members) / size)))
         epochs = range(-(-count * size // len(members)))
         order = torch.cat([torch.randperm(len(members), generator=generator) for _ in epochs])
         self.passes += count * size / len(self.problem.train)
         return list(members[order[: count * size]].split(size))
 
-    def _start(self, plan: Plan, generator: torch.Generator) -> Iterator[tuple[Tensor, float]]:
+    def _start(self, plan: Schedule, generator: torch.Generator) -> Iterator[tuple[Tensor, float]]:
         """Each tensor's first value, and how far its entries are expected to move."""
         move = 0.0  # a bias or a norm moves like the matrix before it
         for name, parameter in self.final.items():
@@ -128,18 +98,20 @@ class Replicas:
             else:
                 yield final * (plan.keep if "bias" in name else 1), move or 0.75 * size_of(final)
 
-    def _descend(self, plan: Plan, steps: list[Tensor], generator: torch.Generator) -> Weights:
+    def _descend(
+        self, plan: Schedule, steps: list[Tensor], generator: torch.Generator, task: str
+    ) -> Weights:
         train, names = self.problem.train, list(self.final)
         values, moves = zip(*self._start(plan, generator))
         network = self.norms.training(dict(zip(names, values)))
         groups = [{"params": [value]} for value in values]
         optimizer = torch.optim.Adam(groups, eps=1e-15, fused=network.device.type == "cpu")
         parts = [self.norms.split(step) or train.split(train.own(step)) for step in steps]
-        batches = train.stream([part for step in parts for part in step], "Training a replica")
+        batches = train.stream([part for step in parts for part in step], task)
         with network.tracking(names):
             for done, step in enumerate(parts):
                 gradients = self._gradients(network, islice(batches, len(step)), values)
-                rate = plan.rate * (_STEPS / len(steps)) ** 0.5 * min(1, 2 - 2 * done / len(steps))
+                rate = plan.rate * (STEPS / len(steps)) ** 0.5 * min(1, 2 - 2 * done / len(steps))
                 for group, move, gradient in zip(optimizer.param_groups, moves, gradients):
                     group["lr"], group["params"][0].grad = rate * move, gradient
                 optimizer.step()

@@ -52,7 +52,7 @@ class Residual(Importance):
 
 @dataclass(frozen=True, eq=False)
 class Remaining(Residual):
-    """Mostly the residual that remains at the model's own weights, and a `share` of the term's."""
+    """The residual that remains at the model's own weights, mixed with a `share` of the term's."""
 
     share: float = 0.0
 

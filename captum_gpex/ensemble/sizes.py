@@ -28,7 +28,8 @@ def extended(old: Engine, new: Engine, places: Tensor) -> Tensor:
 def _log_residuals(engine: Engine, positions: Tensor) -> Tensor:
     parts = []
     for batch in engine.train.batches(positions, "Residuals"):
-        pairs = ((t.kernel.context, vars(t.importance)["temperature"]) for t in engine.terms)
+        sized = (t for t in engine.terms if t.importance.by_position(engine.train) is not None)
+        pairs = ((t.kernel.context, vars(t.importance)["temperature"]) for t in sized)
         each = [normalised(at.descent(batch, at.network(batch), t))[1] for at, t in pairs]
         parts.append(torch.stack(each).mean(0))
     return torch.cat(parts).clamp(min=1e-100).log()

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from ..engine import Importance, Term, fitted
+from dataclasses import replace
+
+from ..engine import Importance, fitted
 from ..kernels import Sketch
 from ..kernels.base import Sum
 from ..kernels.path import POINTS, between, trained_names
 from ..problem import Origin, Problem, Weights, state_of
 from .history import History, spaced
-from .plan import Sources, size
-from .replicas import FINE_TUNING, Replicas
+from .plan import FINE_TUNING, REPLICA_POINT, REPLICA_RESIDUAL, Recipe, Sources, size
+from .replicas import Replicas
 from .residuals import PerToken, Remaining, averages_tokens, token_counts
 
-LOCAL_SHARE = 0.1  # of a classifier's importance, which is its residual at a term's weights
-REPLICA_POINT = 0.75  # of the way from the base to a replica
 
-
-def sketches(problem: Problem, sources: Sources, origin: Origin) -> tuple[tuple[Term, ...], str]:
-    """The terms, which count alike, and what they are in words."""
+def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
+    """A `Sketch` at each set of weights. They count alike."""
     names = trained_names(problem, origin)
     if origin.changed:
         own = state_of(problem.network.model)
@@ -28,24 +27,22 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> tuple[tuple[
         members = [{}, *spaced(saved, len(POINTS) - 1)]
         where = f"the final and {len(members) - 1} saved weights, since no base was found"
     replicas, passes = _replicas(problem, names, start, bool(origin.changed), sources.replicas or 0)
-    members += replicas
-    whole = names == problem.network.parameter_names()
+    whole, count = names == problem.network.parameter_names(), len(members) + len(replicas)
     sketch = Sketch(None if whole else names)
-    kernel = Sum([Sum([sketch], 1 / len(members), weights) for weights in members])
-    terms = fitted(problem, kernel, _importance(problem))
+    kernel = Sum([Sum([sketch], 1 / count, weights) for weights in members + replicas])
+    terms = list(fitted(problem, kernel, importance := _importance(problem)))
+    if isinstance(importance, Remaining):
+        mixed = replace(importance, share=REPLICA_RESIDUAL)
+        terms[len(members) :] = [replace(t, importance=mixed) for t in terms[len(members) :]]
     layers = "all" if whole else f"the {len(names)} tensors that fine-tuning changed"
-    return terms, (
-        f"{terms[0].kernel!r} at {where}; {len(replicas)} replicas; "
-        f"about {passes + len(members) + 1:.0f} passes; layers={layers}"
-    )
+    words = f"{terms[0].kernel!r} at {where}; {len(replicas)} replicas; layers={layers}"
+    return Recipe(terms, words, passes + count + 1)
 
 
 def _importance(problem: Problem) -> Importance:
     if token_counts(problem, problem.probe.batch) is not None:
         return PerToken(averages_tokens(problem))
-    return Remaining(
-        problem.temperature("auto", problem.train.spread(128)), None, share=LOCAL_SHARE
-    )
+    return Remaining(problem.temperature("auto", problem.train.spread(128)), None)
 
 
 def _replicas(
@@ -56,7 +53,7 @@ def _replicas(
         return [], 0
     # Adam's two moments, a batch's gradient and a step's.
     problem.budget.require(16 * size(problem, names), "Training a replica", "Pass `replicas=0`")
-    trainer, found = Replicas(History(problem), names, start, pretrained), list[Weights]()
+    trainer, found = Replicas(History(problem), names, start, pretrained, count), list[Weights]()
     for number in range(count):
         half = problem.train.half(number, problem.seed)
         weights = trainer.train(number, half, FINE_TUNING if pretrained else None)
