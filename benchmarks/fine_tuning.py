@@ -136,7 +136,8 @@ def prediction_score(logits, labels):
 class FineTuning:
     """`data(size, queries, folder)` gives the rows, and `model()` the model before fine-tuning.
     The learning rate falls linearly to zero. `absent` entrants
-    are not run: TRAK's projection of a whole model takes many times as long as all the rest."""
+    are not run: TRAK's projection of a whole model takes many times as long as all the rest,
+    and bergson explains language models alone."""
 
     data: Callable
     size: int
@@ -147,7 +148,7 @@ class FineTuning:
     queries: int = 100
     halves: int = 40
     repeats: int = 10  # halves that are trained with a second seed too, for the ceiling
-    absent: tuple[str, ...] = ("dattri",)
+    absent: tuple[str, ...] = ("dattri", "bergson")
 
     def load(self, folder=None):
         return self.data(self.size, self.queries, folder)
@@ -194,18 +195,19 @@ FINE_TUNINGS = {
     "pythia": FineTuning(
         partial(tokenized, PYTHIA, "toxicity", 16, prompt=0),
         *(320, partial(language_model, PYTHIA), adamw(1e-4), 2),
+        absent=("dattri",),
     ),
     "bert_lora": FineTuning(
         partial(tokenized, BERT, "toxicity", 24),
         *(600, partial(with_lora, classifier, BERT, "SEQ_CLS"), adamw(5e-3), 4),
         halves=60,
         repeats=30,
-        absent=(),
+        absent=("bergson",),
     ),
     "minilm_lora": FineTuning(
         partial(tokenized, MINILM, "toxicity", 24),
         *(400, partial(with_lora, classifier, MINILM, "SEQ_CLS"), adamw(3e-3), 3),
-        absent=(),
+        absent=("bergson",),
     ),
     "resnet": FineTuning(
         *(tissues, 300, resnet, partial(torch.optim.SGD, lr=0.015, momentum=0.9, fused=True)),
@@ -218,6 +220,7 @@ FINE_TUNINGS = {
         partial(with_lora, language_model, DISTILGPT2, "CAUSAL_LM", fan_in_fan_out=True),
         *(adamw(3e-3), 2, 6),
         queries=40,
+        absent=("dattri",),
         repeats=8,
     ),
 }

@@ -159,11 +159,11 @@ def publish(name, table):
     PAGE.write_text(markers.sub(lambda m: f"{m[1]}{table}\n{m[2]}", page), encoding="utf-8")
 
 
-def main(arguments=None):
+def main(arguments=None, parts=PARTS):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="the data folder; see benchmarks/datasets.py")
     parser.add_argument("--size", choices=SIZES, default="small")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--tasks", nargs="+", help="only tasks whose names hold one of these")
     parser.add_argument("--rows", nargs="+", help="only entrants whose names hold one of these")
     parser.add_argument("--redo", help="score again the entrants whose names hold this")
@@ -174,7 +174,7 @@ def main(arguments=None):
     if options.publish and (options.tasks or options.rows):
         parser.error("--publish needs whole tables; leave out --tasks and --rows")
     for part in options.parts:
-        for name, table in PARTS[part](options).items():
+        for name, table in parts[part](options).items():
             print(f"\n{name}\n\n{table}", flush=True)
             if options.publish:
                 publish(name, table)

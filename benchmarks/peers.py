@@ -176,9 +176,9 @@ def kronfluence_ekfac(trained, batch_size=64):
     return Peer(scores, self_influence)
 
 
-def dattri_trak(trained, damping=5.0):
-    """TRAK on the final model. `damping` is relative to the mean eigenvalue. dattri has
-    none by default; 5 was the best of five values from 0.01 to 30 on the small CNN."""
+def dattri_trak(trained, damping=5.0, states=None):
+    """TRAK on the final model, or on several `states`. `damping` is relative to the mean
+    eigenvalue. dattri has none by default; 5 was the best from 0.01 to 30 on the small CNN."""
     from dattri.algorithm.trak import TRAKAttributor
     from dattri.task import AttributionTask
 
@@ -195,7 +195,7 @@ def dattri_trak(trained, damping=5.0):
         value = margin(parameters, example)
         return 1 - (example[1][0] - value) if is_regression(trained) else value.sigmoid()
 
-    task = AttributionTask(margin, model, model.state_dict())
+    task = AttributionTask(margin, model, states or model.state_dict())
     weights = sum(p.numel() for p in model.parameters())
     trak = TRAKAttributor(task, fit, projector_kwargs={"proj_dim": TRAK_DIMENSIONS})
     gradients = trak.grad_loss_func(task.get_param()[0], data[:64]).detach()

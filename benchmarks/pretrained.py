@@ -22,6 +22,8 @@ from benchmarks import pretrained_peers, tables
 from benchmarks.fine_tuning import FINE_TUNINGS, collate, measured
 from benchmarks.leaderboard import EXPLAINED_SEED, PAGE, ROOT, chosen, publish
 from captum_gpex.metrics.datamodeling import DatamodelingReport
+from captum_gpex.metrics.deletion import DeletionReport
+from captum_gpex.storage.digest import digest
 from captum_gpex.tensors import seeded
 
 RETRAINED = Path(__file__).with_name("retrained")
@@ -37,24 +39,20 @@ def changed(name, value, *arguments):
         return recommended(*arguments)
 
 
-def without_base(model, rows, queries):
-    with (
-        patch("captum_gpex.ensemble.recommended.is_small", return_value=False),
-        patch("captum_gpex.problem.origin._zero_adapter", return_value={}),
-    ):
-        return recommended(model, rows, queries, base=model)
-
-
 OURS = {"recommended": recommended, "recommended, replicas=4": partial(recommended, replicas=4)}
-PEERS = {"kronfluence EK-FAC": pretrained_peers.kronfluence, "dattri TRAK": pretrained_peers.trak}
+PEERS = {
+    "kronfluence EK-FAC": pretrained_peers.kronfluence,
+    "dattri TRAK": pretrained_peers.trak,
+    "bergson": pretrained_peers.bergson,
+}
 ABLATIONS = {
-    "no base: the final weights alone": without_base,
+    "the final weights alone": partial(changed, "ensemble.sketches.POINTS", (1.0,)),
     "the middle point alone": partial(changed, "ensemble.sketches.POINTS", (0.5,)),
     "no scale of the logits": partial(changed, "kernels.path.SCALE_SHARE", 0),
-    "a quarter of the width": partial(changed, "kernels.path.WIDTH", 2**15),
-    "no table": partial(changed, "kernels.path.TABLE_SHARE", 0),
-    "the final residual alone": partial(changed, "ensemble.sketches.LOCAL_SHARE", 0),
+    "half the rank": partial(changed, "kernels.path.WIDTH", 2**15),
 }
+HELD_OUT = ("minilm_lora", "resnet", "gpt2_lora")
+DELETION = "bert_lora", 12, (0.05, 0.15)  # the task, its queries and the fractions
 
 
 class Bench:
@@ -87,19 +85,19 @@ class Bench:
         rows = [row for row, member in zip(self.rows, mask) if member]
         return measured(self.task.train(rows, seed), self.queries)
 
-    def retrained(self, key, masks, seed):
+    def retrained(self, key, masks, seeds):
         """The queries' scores after training on each of the masks, (masks, queries)."""
         path = RETRAINED / f"{self.folder.name}.npz"
         known = dict(np.load(path)) if path.exists() else {}
         runs = list(known.get(key, ()))
-        for mask in masks[len(runs) :]:
+        for mask, seed in [*zip(masks, seeds)][len(runs) :]:
             runs.append(self.after(mask, seed).numpy())
             np.savez_compressed(draft := self.folder / "partial.npz", **known | {key: runs})
             draft.replace(path)
         return torch.from_numpy(np.stack(runs[: len(masks)]))
 
     def halves(self, count, seed):
-        return self.retrained(f"halves, seed {seed}", self.masks[:count], seed)
+        return self.retrained(f"halves, seed {seed}", self.masks[:count], [seed] * count)
 
     def scores(self, row):
         """An entrant's scores, and its seconds of one core."""
@@ -128,8 +126,7 @@ def lds(benches, options):
     rows = {name: bench.entrants(OURS | PEERS) for name, bench in benches.items()}
     reports = {name: bench.report(rows[name]) for name, bench in benches.items()}
     seconds = {name: {row: b.scores(row)[1] for row in rows[name]} for name, b in benches.items()}
-    folder = PAGE.parent / "images" if options.publish else options.cache
-    draw(reports, seconds).savefig(folder / "pretrained.png", dpi=80)
+    draw(reports, seconds).savefig(pictures(options) / "pretrained.png", dpi=80)
     table = tables.datamodeling(reports, OURS, PEERS)
     return {"pretrained-lds": table, "pretrained-seconds": tables.seconds(seconds)}
 
@@ -140,7 +137,42 @@ def ablation(benches, options):
         report = bench.report(["recommended", *rows])
         return {row: report.compare(row, "recommended")["lds"] for row in rows}
 
-    return {"pretrained-ablation": tables.estimates({n: changes(b) for n, b in benches.items()}, 2)}
+    columns = {name: changes(bench) for name, bench in benches.items() if name in HELD_OUT}
+    return {"pretrained-ablation": tables.estimates(columns, 2)}
+
+
+def deletion(benches, options):
+    """Each query is retrained with a seed of its own, so the intervals cover the seeds' noise."""
+    name, count, fractions = DELETION
+    bench = benches[name]
+    size, changes = len(bench.rows), {}
+
+    def scored(key, removed):
+        """Each query's score after its own removals, (queries,)."""
+        masks = torch.ones(count, size, dtype=torch.bool).scatter(1, removed, False)
+        return bench.retrained(f"{key}, {digest([masks])[:8]}", masks, range(count)).diagonal()
+
+    before = scored("all rows", torch.zeros(count, 0, dtype=torch.long))
+    for row in "recommended", "kronfluence EK-FAC":
+        order = bench.scores(row)[0][:count].argsort(dim=1, stable=True)
+        sides = (order, order.flip(1))
+        after = [scored(row, side[:, : round(f * size)]) for side in sides for f in fractions]
+        changes[row] = torch.stack(after).view(2, len(fractions), 1, count) - before
+    report = DeletionReport(changes, fractions)
+    report.plot().savefig(pictures(options) / "deletion_pretrained.png", dpi=80)
+    gaps = report.compare(*changes)
+    columns = {
+        heading: values | {"the difference, paired": gaps[key]}
+        for heading, key, values in (
+            ("AUC-DEL−", "auc_del_minus", report.auc_del_minus),
+            ("AUC-DEL+", "auc_del_plus", report.auc_del_plus),
+        )
+    }
+    return {"pretrained-deletion": tables.estimates(columns, 2)}
+
+
+def pictures(options):
+    return PAGE.parent / "images" if options.publish else options.cache
 
 
 def draw(reports, seconds):
@@ -151,7 +183,7 @@ def draw(reports, seconds):
         marks["ceiling"] = panel.axhline(report.ceiling, color="grey", linestyle=":")
         for place, row in enumerate(OURS | PEERS):
             if value := report.lds.get(row):
-                style = {"color": f"C{place}", "marker": "osD^"[place], "linestyle": ""}
+                style = {"color": f"C{place}", "marker": "osD^v"[place], "linestyle": ""}
                 error = value.high - value.mean
                 marks[row] = panel.errorbar(seconds[name][row], value.mean, error, **style)
         panel.set(title=name, xlim=(0, 1.1 * max(seconds[name].values())), ylim=(0, 1))
@@ -161,7 +193,7 @@ def draw(reports, seconds):
     return figure
 
 
-PARTS = {part.__name__: part for part in (lds, ablation)}
+PARTS = {part.__name__: part for part in (lds, ablation, deletion)}
 
 
 def main(arguments=None):

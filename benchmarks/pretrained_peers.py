@@ -1,4 +1,4 @@
-"""kronfluence and dattri on fine-tuned models, each as `scores(model, rows, queries)`."""
+"""kronfluence, dattri and bergson on fine-tuned models, each as `scores(model, rows, queries)`."""
 
 import copy
 import logging
@@ -16,18 +16,22 @@ from benchmarks.fine_tuning import IGNORED, collate, prediction_score, run
 from benchmarks.peers import TRAK_DIMENSIONS
 
 
+def _trained_layers(model):
+    return [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight.requires_grad
+        if len(layer.weight) < 10_000 and "original_module" not in name
+    ]
+
+
 def kronfluence(model, rows, queries, batch_size=50):
     """EK-FAC of the true Fisher matrix, with its heuristic damping. As in its own examples, it
     covers the trained linear and convolutional layers, but for a vocabulary head."""
     from kronfluence import Analyzer, ScoreArguments, Task, prepare_model
     from kronfluence.utils.dataset import DataLoaderKwargs
 
-    layers = [
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight.requires_grad
-        if len(layer.weight) < 10_000 and "original_module" not in name
-    ]
+    layers = _trained_layers(model)
 
     class Measured(Task):
         def compute_train_loss(self, batch, model, sample=False):
@@ -88,3 +92,37 @@ def trak(model, rows, queries, damping=5.0):
     with redirect_stderr(StringIO()), torch.no_grad():
         attributor.cache(loader(rows))
         return attributor.attribute(loader(queries)).T
+
+
+def bergson(model, rows, queries, side=32, damping=0.1):
+    """A language model's projected gradients, under each layer's autocorrelation matrix."""
+    import bergson as library
+    from datasets import Dataset
+
+    def collected(examples, folder, skip_hessians):
+        columns = {key: [row[key].tolist() for row in examples] for key in ("input_ids", "labels")}
+        data = Dataset.from_dict(columns | {"length": [*map(len, columns["labels"])]})
+        config = library.IndexConfig(run_path=f"{folder}/run", loss_reduction="sum")
+        config.partial_run_path.mkdir(exist_ok=True)
+        collector = library.InMemoryCollector(
+            model=model.base_model,
+            processor=library.GradientProcessor(projection_dim=side),
+            target_modules=layers,
+            **{"data": data, "cfg": config, "skip_hessians": skip_hessians},
+        )
+        batches = [part.tolist() for part in torch.arange(len(examples)).split(16)]
+        options = {"collector": collector, "batches": batches, "cfg": config}
+        library.CollectorComputer(model, data, **options).run_with_collector_hooks()
+        return collector
+
+    model = copy.deepcopy(model)
+    layers = set(_trained_layers(model.base_model))
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(StringIO()):
+        train, asked = collected(rows, folder, False), collected(queries, folder, True)
+
+    def part(name):
+        values, vectors = train.processor.hessians_eigen[name]
+        inverse = vectors / (values + damping * values.mean()) @ vectors.T
+        return asked.gradients[name].float() @ inverse.float() @ train.gradients[name].float().T
+
+    return sum(map(part, train.gradients))

@@ -56,8 +56,9 @@ def test_exact_with_fewer_rows_than_parameters():
     assert_close(scores(model, data, "exact"), scores(model, data, "cg"))
 
 
+@pytest.mark.parametrize("told", [True, False], ids=["given", "read off the weights"])
 @pytest.mark.parametrize("curvature", ["auto", "cg", "low_rank"])
-def test_influence_predicts_leave_one_out(curvature):
+def test_influence_predicts_leave_one_out(curvature, told):
     torch.manual_seed(0)
     n, decay = 300, 0.02
     x = torch.randn(n + 3, 5).double()
@@ -75,8 +76,32 @@ def test_influence_predicts_leave_one_out(curvature):
     w, model = newton(torch.arange(n) >= 0), nn.Linear(5, 1).double()
     model.load_state_dict({"weight": w[None, :5], "bias": w[5:]})
     falls = torch.stack([design[n:] @ (w - newton(torch.arange(n) != i)) for i in range(n)], 1)
-    train, kernel = TensorDataset(x[:n], y[:n].long()), Influence(curvature, damping=decay)
+    train, kernel = (
+        TensorDataset(x[:n], y[:n].long()),
+        Influence(curvature, decay if told else None),
+    )
     found = cg.TargetDerivative(model, train, kernel=kernel).attribute(x[n:])
     for row, fall in zip(found, falls):
         assert torch.corrcoef(torch.stack([row, fall]))[0, 1] > 0.999
         assert 0.95 < row @ fall / (row @ row) < 1.06
+
+
+@pytest.mark.parametrize("decay", [1e-3, 3e-2])
+def test_a_converged_network_is_damped_by_its_weight_decay_though_biases_had_none(decay):
+    torch.manual_seed(0)
+    x, model = torch.randn(40, 3), nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+    train = TensorDataset(x, y := x[:, :1].sin() + x[:, 1:2] * x[:, 2:])
+    optimizer = torch.optim.LBFGS(model.parameters(), 1, 400, line_search_fn="strong_wolfe")
+
+    def loss():
+        optimizer.zero_grad()
+        squares = sum(layer.weight.square().sum() for layer in model[::2])
+        (total := F.mse_loss(model(x), y) + decay / 2 * squares).backward()
+        return total.detach()
+
+    assert "converged" not in repr(cg.recommended(model, train, replicas=0).fit())
+    optimizer.step(loss)
+    told = cg.TargetDerivative(model, train, kernel=Influence(damping=decay)).attribute(x[:3])
+    assert_close(cg.TargetDerivative(model, train, kernel="influence").attribute(x[:3]), told, 0.05)
+    assert_close((best := cg.recommended(model, train)).attribute(x[:3]), told, 0.05)
+    assert "converged at a weight decay" in repr(best)

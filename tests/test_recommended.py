@@ -104,7 +104,9 @@ def test_halves_come_in_complementary_pairs(size, pair, seed):
 
 def replicas(explainer):
     kernels = [term.kernel for term in explainer.fit()._engine.terms]
-    return [kernel.context.network.weights for kernel in kernels if kernel.half >= 4]
+    return [
+        kernel.context.network.weights for kernel in kernels if vars(kernel).get("half", 0) >= 4
+    ]
 
 
 def test_a_replica_learns_from_its_half_alone():
@@ -371,3 +373,11 @@ def test_an_index_of_full_rank_gives_the_same_scores(tmp_path):
     explainer = cg.recommended(recipe(5)(train, 0), train, replicas=1)
     expected = explainer.influence(test)
     assert_close(explainer.use_index(tmp_path / "index", rank=64).influence(test), expected, 1e-3)
+
+
+def test_a_small_budget_changes_no_score_or_is_refused():
+    train, test = TensorDataset(*(t[:900] for t in digits())), tuple(t[-5:] for t in digits())
+    make = partial(cg.recommended, recipe(3)(train, 0), train, replicas=0)
+    assert_close(make(memory_budget=6e6).influence(test), make().influence(test), 1e-3)
+    with pytest.raises(cg.errors.BudgetError, match="curvature of `recommended`"):
+        make(memory_budget=3e6).fit()

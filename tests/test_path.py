@@ -1,0 +1,175 @@
+"""Fine-tuned models: the sketch against its dense formula, the path, its base, and retraining."""
+
+import copy
+from functools import partial
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from families import build, padded
+from oracle import assert_close, jacobians, singles
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import captum_gpex as cg
+from captum_gpex.errors import InputError
+from captum_gpex.kernels import Path, Sketch
+
+
+@pytest.fixture(autouse=True)
+def _small_models_count_as_large(monkeypatch):
+    monkeypatch.setattr("captum_gpex.ensemble.plan.FINE_TUNED", 0)
+    monkeypatch.setattr("captum_gpex.kernels.path.VOCABULARY", 20)
+
+
+def nudged(model):
+    """A copy whose trainable parameters have moved a little."""
+    model = copy.deepcopy(model)
+    for parameter in (p for p in model.parameters() if p.requires_grad):
+        parameter.data += 0.03 * torch.randn_like(parameter)
+    return model
+
+
+def regression(seed=0):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 1)).double()
+    x = torch.randn(30, 6).double() * torch.logspace(-0.5, 0.5, 6)
+    return model, TensorDataset(x, torch.randn(30, 1).double())
+
+
+def side(gradients, kept):
+    """`Lᵀ L` for matrices (examples, this side, the other)."""
+    covariance = torch.einsum("nij,nkj->ik", gradients, gradients)
+    covariance /= covariance.diag().mean()
+    scales = (covariance.diag() + 1e-3) ** -0.25
+    values, vectors = torch.linalg.eigh(scales[:, None] * covariance * scales)
+    vectors = scales[:, None] * vectors[:, -kept:]
+    return vectors / (1 + values[-kept:] / values.mean()) @ vectors.T
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("rank", [3, 64])
+def test_the_sketch_is_the_dense_formula(rank, seed):
+    model, train = regression(seed)
+    x, y = train.tensors
+    outputs, rows = jacobians(model, singles(x))
+    kernel, parameters = 0, list(model.parameters())
+    for parameter, flat in zip(parameters, rows[:, 0].split([p.numel() for p in parameters], 1)):
+        g = flat.view(len(x), len(parameter), -1)
+        kept = max(rank, rank**2 // min(g.shape[1:]))
+        moved = side(g, kept) @ g @ side(g.mT, kept) / g.square().sum(0).mean().sqrt()
+        kernel = kernel + moved.flatten(1) @ flat.T
+    kernel /= kernel.triu(1).square().mean().sqrt()
+    expected = kernel * 2 * (y - outputs).T / len(x)
+    found = cg.TargetDerivative(model, train, kernel=Sketch(rank=rank), batch_size=7)
+    assert_close(found.attribute(x), expected, 5e-3)
+
+
+def test_the_path_is_the_mean_of_the_sketch_along_the_line():
+    base, train = regression()
+    model, x = nudged(nudged(base)), train.tensors[0][:4]
+    start, end = base.state_dict(), model.state_dict()
+    points = [{name: start[name].lerp(end[name], t) for name in end} for t in (0.1, 0.6)]
+    found, expected = (
+        cg.TargetDerivative(model, train, kernel=kernel).attribute(x)
+        for kernel in (Path(base, (0.1, 0.6)), 0.5 * Sketch().at(points))
+    )
+    assert_close(found, expected)
+    with pytest.raises(InputError, match="no base that differs"):
+        cg.TargetDerivative(model, train, kernel=Path(model)).fit()
+
+
+def test_every_form_of_the_base_gives_the_same_scores(tmp_path):
+    classifier, rows = build("bert flags")
+    classifier.bert.save_pretrained(tmp_path / "base")
+    torch.save(classifier.bert.state_dict(), tmp_path / "base.pt")
+    model = nudged(hf.BertForSequenceClassification.from_pretrained(tmp_path / "base"))
+    expected = (explainer := cg.recommended(model, rows)).influence(rows[:2])
+    assert "path from the base" in repr(explainer) and "passes" in repr(explainer)
+    wrapped = {f"module.bert.{k}": v for k, v in classifier.bert.state_dict().items()}
+    for base in classifier.bert, wrapped, tmp_path / "base.pt", str(tmp_path / "base"):
+        assert_close(cg.recommended(model, rows, base=base).influence(rows[:2]), expected)
+    with pytest.raises(InputError, match="none of the model's matrices"):
+        cg.recommended(model, rows, base=nn.Linear(3, 3)).fit()
+
+
+def test_a_large_model_without_a_base_says_so(monkeypatch):
+    monkeypatch.setattr("captum_gpex.ensemble.plan.PARAMETERS", 0)
+    model, rows = build("gpt2")
+    assert "no base was found" in repr(cg.recommended(model, rows, base=model).fit())
+
+
+def test_the_base_of_a_lora_model_is_its_zero_adapter():
+    model, rows = build("llama")
+    base = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    model = nudged(base)
+    zero = {k: v * ("lora_B" not in k) for k, v in model.state_dict().items()}
+    expected = cg.recommended(model, rows, base=zero).influence(rows[:2])
+    assert_close((explainer := cg.recommended(model, rows)).influence(rows[:2]), expected)
+    assert "path from the base" in repr(explainer)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert flags", "t5", "bert answers"])
+def test_batches_budget_files_and_breakdowns_agree(name, tmp_path):
+    base, rows = build(name)
+    model, queries = nudged(base), padded(rows[:2])
+    explainer = cg.recommended(model, rows, base=base)
+    expected = explainer.influence(queries)
+    tight = cg.recommended(model, rows, base=base, batch_size=3, memory_budget=2**20)
+    assert_close(tight.influence(queries), expected, 2e-3)
+    assert_close(explainer.breakdown(queries, [1, 5]).sum(2), expected[:, [1, 5]], 1e-3)
+    layers = explainer.breakdown(queries, [1, 5], by="layer")
+    assert_close(sum(layers.values()), expected[:, [1, 5]], 1e-3)
+    explainer.save(tmp_path / "file")
+    loaded = cg.load(tmp_path / "file", model, rows).use_index(tmp_path / "index")
+    assert_close(loaded.influence(queries), expected, 5e-3)
+    assert_close(loaded.update(rows[2:]).influence(queries) * 6 / 8, expected[:, 2:], 5e-3)
+
+
+def test_every_block_counts_and_a_token_that_no_label_follows_does_not():
+    base, rows = build("gpt2", n_layer=3)
+    explainer = cg.recommended(nudged(base), rows, base=base)
+    layers = explainer.breakdown(rows[:1], [3], by="layer")
+    assert all(layers[f"transformer.h.{block}.mlp.c_fc"] != 0 for block in range(3))
+    shares = explainer.breakdown(rows[:1], [3])[0, 0].abs()
+    assert shares[-1] < 1e-3 * shares[:-1].min()
+
+
+def test_from_trainer_takes_a_base(tmp_path):
+    base, rows = build("llama")
+    arguments = hf.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    trainer = hf.Trainer(model := nudged(base), arguments, padded, rows)
+    expected = cg.recommended(model, rows, base=base).influence(rows[:2])
+    assert_close(cg.from_trainer(trainer, base=base).influence(padded(rows[:2])), expected, 2e-3)
+
+
+def test_the_bar_gives_the_cost_and_can_be_silenced(capsys):
+    base, train = regression()
+    cg.recommended(nudged(base), train, base=base).fit(show_progress=False)
+    assert capsys.readouterr().err == ""
+    cg.recommended(nudged(base), train, base=base, replicas=2).fit(show_progress=True)
+    assert "Replica 2/2" in (shown := capsys.readouterr().err) and "passes in all" in shown
+
+
+def test_the_path_predicts_retraining_better_than_the_influence_function():
+    x, y = map(torch.from_numpy, load_digits(return_X_y=True))
+    x, adam = x.float() / 16, partial(torch.optim.Adam, lr=0.01)
+
+    def fresh():
+        return nn.Sequential(nn.Linear(64, 48), nn.GELU(), nn.Linear(48, 10))
+
+    shifted = TensorDataset(x[400:1400].roll(1, 1), y[400:1400])
+    base = cg.metrics.Recipe(fresh, adam, F.cross_entropy, epochs=4)(shifted, 0)
+    tune = cg.metrics.Recipe(lambda: copy.deepcopy(base), adam, F.cross_entropy, epochs=8)
+    model = tune(train := TensorDataset(x[:300], y[:300]), 9)
+    explainers = {
+        "path": cg.recommended(model, train, base=base),
+        "influence": cg.TargetDerivative(model, train, kernel=cg.kernels.Influence("ekfac")),
+    }
+    report = cg.metrics.linear_datamodeling_score(
+        explainers, tune, train, (x[-40:], y[-40:]), subsets=40, seeds=(0,), show_progress=False
+    )
+    assert report.compare("path", "influence")["lds"].low > 0
