@@ -49,6 +49,7 @@ ABLATIONS = {
     "the final weights alone": partial(changed, "ensemble.sketches.POINTS", (1.0,)),
     "the middle point alone": partial(changed, "ensemble.sketches.POINTS", (0.5,)),
     "no scale of the logits": partial(changed, "kernels.path.SCALE_SHARE", 0),
+    "no damping of common directions": partial(changed, "kernels.path.RIDGE", 1e9),
     "half the rank": partial(changed, "kernels.path.WIDTH", 2**15),
 }
 HELD_OUT = ("minilm_lora", "resnet", "gpt2_lora")

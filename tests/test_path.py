@@ -63,6 +63,9 @@ def test_the_sketch_is_the_dense_formula(rank, seed):
         moved = side(g, kept) @ g @ side(g.mT, kept) / g.square().sum(0).mean().sqrt()
         kernel = kernel + moved.flatten(1) @ flat.T
     kernel /= kernel.triu(1).square().mean().sqrt()
+    values, vectors = torch.linalg.eigh(kernel)
+    damped = values**2 / (values + 5 * values.mean())
+    kernel -= (vectors * damped)[:, -16:] @ vectors.T[-16:]
     expected = kernel * 2 * (y - outputs).T / len(x)
     found = cg.TargetDerivative(model, train, kernel=Sketch(rank=rank), batch_size=7)
     assert_close(found.attribute(x), expected, 5e-3)
@@ -106,10 +109,13 @@ def test_the_base_of_a_lora_model_is_its_zero_adapter():
     model, rows = build("llama")
     base = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
     model = nudged(base)
-    zero = {k: v * ("lora_B" not in k) for k, v in model.state_dict().items()}
-    expected = cg.recommended(model, rows, base=zero).influence(rows[:2])
-    assert_close((explainer := cg.recommended(model, rows)).influence(rows[:2]), expected)
-    assert "path from the base" in repr(explainer)
+    half = {k: v / 2 if "lora_B" in k else v for k, v in model.state_dict().items()}
+    found, expected = (
+        cg.TargetDerivative(model, rows, kernel=kernel).influence(rows[:2])
+        for kernel in (Path(points=[0.5]), Sketch().at([half]))
+    )
+    assert_close(found, expected)
+    assert "path from the base" in repr(cg.recommended(model, rows).fit())
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert flags", "t5", "bert answers"])
@@ -154,7 +160,7 @@ def test_the_bar_gives_the_cost_and_can_be_silenced(capsys):
     assert "Replica 2/2" in (shown := capsys.readouterr().err) and "passes in all" in shown
 
 
-def test_the_path_predicts_retraining_better_than_the_influence_function():
+def test_the_path_predicts_retraining_better_than_the_tangent_kernel():
     x, y = map(torch.from_numpy, load_digits(return_X_y=True))
     x, adam = x.float() / 16, partial(torch.optim.Adam, lr=0.01)
 
@@ -163,13 +169,14 @@ def test_the_path_predicts_retraining_better_than_the_influence_function():
 
     shifted = TensorDataset(x[400:1400].roll(1, 1), y[400:1400])
     base = cg.metrics.Recipe(fresh, adam, F.cross_entropy, epochs=4)(shifted, 0)
-    tune = cg.metrics.Recipe(lambda: copy.deepcopy(base), adam, F.cross_entropy, epochs=8)
+    again = partial(copy.deepcopy, base)
+    tune = cg.metrics.Recipe(again, adam, F.cross_entropy, epochs=8, batch_size=32)
     model = tune(train := TensorDataset(x[:300], y[:300]), 9)
     explainers = {
         "path": cg.recommended(model, train, base=base),
-        "influence": cg.TargetDerivative(model, train, kernel=cg.kernels.Influence("ekfac")),
+        "tangent": cg.TargetDerivative(model, train),
     }
     report = cg.metrics.linear_datamodeling_score(
         explainers, tune, train, (x[-40:], y[-40:]), subsets=40, seeds=(0,), show_progress=False
     )
-    assert report.compare("path", "influence")["lds"].low > 0
+    assert report.compare("path", "tangent")["lds"].low > 0

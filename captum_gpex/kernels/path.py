@@ -17,16 +17,17 @@ from ..gradients import Dense, Features, Jacobian, Trace, normalised
 from ..gradients.graph import Graph, Plan
 from ..gradients.sketch import Moments, sketched
 from ..problem import Base, Batch, Layer, Origin, Problem, Weights, integer, origin_of, state_of
-from ..tensors import at_least_single, rows
+from ..tensors import at_least_single, product, rows
 from .base import Kernel, Part, State, Traced
 from .tangent import NTK
 
 POINTS = (0.25, 0.5, 0.75)  # of the way from the base to the model
 WIDTH = 2**17  # numbers in an example's sketch, which sets the default rank
 RANKS = (32, 128)  # the least and the most that it is
-SAMPLE = 96  # examples to which the sides are fitted; half as many set the shares
+SAMPLE = 96  # examples to which the sides are fitted; half as many set the rest
 TABLE_SHARE = 0.1  # the tables' squared length, relative to that of all other layers
 SCALE_SHARE = 0.7  # the spread of the scale's products, relative to that of the parameters'
+COMMON, RIDGE = 16, 5.0  # directions that are damped; by this many mean squared lengths
 VECTOR_SHARE = 0.01  # of the parameters, below which biases and norms have weight zero
 VOCABULARY = 1024  # rows, beyond which an embedding is a table and a layer over tokens a head
 
@@ -88,8 +89,9 @@ def between(start: Weights, end: Weights, share: float) -> Weights:
 class Sketch(Traced):
     """A tangent kernel of whitened gradients, each cut to its strongest directions.
 
-    A classifier has one more parameter, which scales its logits. Position tables and a vocabulary
-    head have weight zero, and so have the biases and norms of a large model.
+    The few directions that many examples share are damped. A classifier has one more parameter,
+    which scales its logits. Position tables and a vocabulary head have weight zero, and so have
+    the biases and norms of a large model.
 
     Args:
         layers: As in `NTK`.
@@ -148,6 +150,16 @@ class Sketch(Traced):
 
             yield Trace(trace.outputs, features, by_position)
 
+    def precondition(self, features: Features) -> Features:
+        """`ψ − Dᵀ D ψ`, a ridge solve in the directions that many examples have in common."""
+        common = {n: self.state[k] for n in self.shapes if (k := f"{n}:common") in self.state}
+        own = {name: f.dense() for name, f in features.factors.items() if name in common}
+        if not own:
+            return features
+        along: Any = sum(product(rows(own[name]), rows(common[name])) for name in own)
+        solved = {n: Dense(own.get(n, 0) - torch.tensordot(along, d, 1)) for n, d in common.items()}
+        return Features({**features.factors, **solved}, features.scale)
+
     def example_bytes(self) -> int:
         return super().example_bytes() + self._gradient_bytes
 
@@ -171,23 +183,29 @@ class Sketch(Traced):
     def _balanced(self, sample: Features) -> State:
         """The state with each kind at its share, and products of unit spread between examples."""
 
-        def gram(names: set[str]) -> Tensor:
-            part = Features({n: f for n, f in sample.factors.items() if n in names}, sample.scale)
-            return part.inner(part)
+        def part(names: set[str]) -> Features:
+            return Features({n: f for n, f in sample.factors.items() if n in names}, sample.scale)
 
         def spread(gram: Tensor) -> float:
             return float(gram.triu(1).square().mean().sqrt() or gram.max()) or 1
 
         tables = self.jacobian.tables
         others = set(self.jacobian.shapes) - tables
-        looked_up, rest = gram(tables), gram(others)
+        looked_up, rest, scale = (f.inner(f) for f in map(part, (tables, others, {SCALE})))
         share = TABLE_SHARE * (float(rest.trace()) or 1) / (float(looked_up.trace()) or 1)
         whole = spread(rest + share * looked_up)
-        gains = {
-            f"{name}:right": (share if name in tables else 1) / whole for name in tables | others
-        }
-        gains[SCALE] = SCALE_SHARE / spread(gram({SCALE}))
-        return {key: value * gains.get(key, 1) ** 0.5 for key, value in self.state.items()}
+        gains = dict.fromkeys(others, 1 / whole) | dict.fromkeys(tables, share / whole)
+        gains[SCALE] = SCALE_SHARE / spread(scale)
+        keys = {f"{name}:right": name for name in tables | others} | {SCALE: SCALE}
+        state = {k: v * gains[keys[k]] ** 0.5 if k in keys else v for k, v in self.state.items()}
+
+        values, vectors = torch.linalg.eigh(rest / whole + scale * gains[SCALE])
+        weights = vectors / (values + RIDGE * values.mean()).clamp(min=1e-300).sqrt()
+        common = part(others | {SCALE}).combine(weights.T[-COMMON:])
+        for name, factor in common.factors.items():
+            gain = common.scale[:, None, None] * gains[name] ** 0.5
+            state[f"{name}:common"] = factor.dense() * gain.to(factor.dense())
+        return state
 
     def __repr__(self) -> str:
         return f"Sketch(rank={self.rank})"
