@@ -127,8 +127,8 @@ def paper(options):
     plus = {task: report.auc_del_plus for task, report in reports.items()}
     return {
         "paper-lds": tables.datamodeling(scores),
-        "paper-minus": tables.with_ratios(minus, digits=1),
-        "paper-plus": tables.with_ratios(plus, digits=1, best=min),
+        "paper-minus": tables.estimates(minus, digits=1),
+        "paper-plus": tables.estimates(plus, digits=1),
         "paper-pairs": tables.pairs(reports),
         "paper-seconds": tables.seconds(seconds),
     }

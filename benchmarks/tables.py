@@ -40,22 +40,8 @@ def _cells(values, digits):
     }
 
 
-def _ratios(values, best):
-    """None where even the best peer has the wrong sign."""
-    peers = [values[row].mean for row in PEERS if row in values]
-    return {
-        f"**{row} ÷ best peer**": f"**{values[row].mean / best(peers):.2f}**"
-        for row in RECOMMENDED
-        if peers and row in values and best(0, *peers) != 0
-    }
-
-
 def estimates(columns, digits):
     return markdown({heading: _cells(values, digits) for heading, values in columns.items()})
-
-
-def with_ratios(columns, digits, best=max):
-    return markdown({h: _cells(v, digits) | _ratios(v, best) for h, v in columns.items()})
 
 
 def datamodeling(reports, ours=RECOMMENDED, peers=PEERS):
@@ -77,9 +63,9 @@ def datamodeling(reports, ours=RECOMMENDED, peers=PEERS):
 def deletion(reports):
     columns = {}
     for task, report in reports.items():
-        sides = ("−", report.auc_del_minus, max), ("+", report.auc_del_plus, min)
-        for sign, values, best in sides:
-            columns[f"{task} AUC-DEL{sign}"] = _cells(values, 1) | _ratios(values, best)
+        sides = ("−", report.auc_del_minus), ("+", report.auc_del_plus)
+        for sign, values in sides:
+            columns[f"{task} AUC-DEL{sign}"] = _cells(values, 1)
     return markdown(columns)
 
 
