@@ -22,7 +22,7 @@ DISTILBERT, GPT2 = "distilbert/distilbert-base-uncased", "openai-community/gpt2"
 TASKS = {
     "resnet18": replace(FINE_TUNINGS["resnet"], size=1000, epochs=1),
     "distilbert": FineTuning(
-        partial(tokenized, DISTILBERT, "agnews2", 12),
+        partial(tokenized, DISTILBERT, "agnews2", 8),
         *(1000, partial(tuning.classifier, DISTILBERT), adamw(5e-5), 1),
     ),
     "gpt2": FineTuning(
