@@ -4,6 +4,7 @@ train_set, test_set = TASKS["mlp"].load()
 model = TASKS["mlp"].model()
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -74,10 +75,14 @@ def normed_cnn(classes=8):
 
 
 @cache
-def pretrained_cnn():
-    """`small_cnn` trained on scikit-learn's digits, with the same weights for every seed."""
+def _digits_cnn():
     with torch.random.fork_rng():
         return Recipe(small_cnn, sgd(0.02), cross_entropy, epochs=15)(small_digits(), 0)
+
+
+def pretrained_cnn():
+    """`small_cnn` trained on scikit-learn's digits, with the same weights for every seed."""
+    return copy.deepcopy(_digits_cnn())
 
 
 class TextCNN(nn.Module):
