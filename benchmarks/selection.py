@@ -45,7 +45,7 @@ def row(bench, seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=["bert", "cnn", "mlp_20", "cifar_cnn"])
+    parser.add_argument("tasks", nargs="*", default=["bert", "cifar_cnn", "mlp_20", "cnn"])
     parser.add_argument("--noise", type=float, help="the share of wrong labels, if not the task's")
     parser.add_argument("--seeds", type=int, default=3)
     options, rows = parser.parse_args(), {}

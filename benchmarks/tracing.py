@@ -58,8 +58,6 @@ NEWS = 120
 lora = partial(with_lora, language_model, task_type="CAUSAL_LM", target_modules="all-linear")
 TASKS = {
     "pythia-14m": (PYTHIA, partial(language_model, PYTHIA), 1e-4, 6),
-    "pythia-14m, LoRA": (PYTHIA, partial(lora, PYTHIA), 3e-3, 12),
-    "distilgpt2": (DISTILGPT2, partial(language_model, DISTILGPT2), 2e-4, 4),
     "distilgpt2, LoRA": (DISTILGPT2, partial(lora, DISTILGPT2), 3e-3, 6),
 }
 
@@ -125,8 +123,6 @@ def row(task):
         "kronfluence": lambda: kronfluence(model, rows, queries).topk(3).indices,
         "`trace`": traced,
     }
-    if task == "distilgpt2":  # kronfluence has no rule for its layers
-        del calls["kronfluence"]
     cells = {}
     for name, call in calls.items():
         start, indices = process_time(), call()
