@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..ensemble.history import History, noise_like
-from ..ensemble.plan import PARAMETERS, Sources, size
-from ..ensemble.replicas import Plan, Replicas
+from ..ensemble.plan import PARAMETERS, Schedule, Sources, size
+from ..ensemble.replicas import Replicas
 from ..errors import InputError
 from ..problem import Batch, Origin, Problem, Weights, mask_of, state_of
 from ..tensors import seeded
@@ -24,7 +24,7 @@ from .process import CHUNK, Embedding, LeaveOneOut, Shelf
 
 INDUCING = 2048  # units
 FINAL = 0.5  # the weight of the model's own outputs, beside 1 for those that never saw the label
-FOLDS, BRIEF = 4, Plan(0.0, 1 / 3, 0.03)
+FOLDS, BRIEF = 4, Schedule(0.0, 1 / 3, 0.03)
 EARLY = 1 / 5  # the share of a trained model's layers that have memorised little
 _COPIES = 16  # of all units' outputs, that the fit of the noise holds at its peak
 
@@ -166,7 +166,7 @@ class Evidence:
         if not self.small:
             return []
         problem, outputs = self.problem, torch.empty_like(self.final)
-        trainer = Replicas(_Lenient(problem), problem.network.parameter_names(), {}, False)
+        trainer = Replicas(_Lenient(problem), problem.network.parameter_names(), {}, False, FOLDS)
         generator = seeded(problem.seed, 1)
         folds = torch.randperm(len(self.order), generator=generator, device="cpu") % FOLDS
         for fold in range(FOLDS):
