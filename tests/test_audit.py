@@ -74,7 +74,8 @@ def test_leaving_one_out_is_refitting():
     embedding = Embedding(x[:20].clone(), [3, 4])
     u = torch.cat([embedding.root, embedding(x[20:].clone())]).double()
     assert_close(u @ u[:20].T, kernel[:, :20], 2e-3)
-    process = LeaveOneOut(Shelf(u.float().split(20), Budget(5000)), y)
+    (budget := Budget()).cache = 2000  # room for the first chunk alone
+    process = LeaveOneOut(Shelf(u.float().split(20), budget), y)
     assert process.features.kept and process.features.spilled
     found, mean = process(y), y.mean(0)
     for i in range(30):
