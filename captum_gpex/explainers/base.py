@@ -329,7 +329,7 @@ class Explainer(DataInfluence):
         fields = {"loss_fn": self.loss_fn, "test_loss_fn": self.test_loss_fn} | fields
         fields |= {"channels": self._channels, "format_1": self._format_1}
         budget = Budget(self.memory_budget, device_of(self.model))
-        posed = partial(pose, train=train, budget=budget, seed=self.seed, **fields)
+        posed: Any = partial(pose, train=train, budget=budget, seed=self.seed, **fields)
         if (network := Network(self.model, layer)).singles:
             with suppress(RuntimeError):  # the model casts to half precision by itself
                 return posed(network)
