@@ -24,6 +24,10 @@ from .explainers.tracking import TrackingRepresenter
 from .gpex.explainer import GPEX
 from .gpex.similarity_map import SimilarityMap
 from .gpex.training import Training
+from .jobs.audit import audit
+from .jobs.report import report
+from .jobs.select import select
+from .jobs.trace import trace
 from .posterior import LowRankPosterior
 from .tracking.tracker import Tracker
 
@@ -46,11 +50,15 @@ __all__ = [
     "Tracker",
     "TrackingRepresenter",
     "Training",
+    "audit",
     "errors",
     "from_trainer",
     "kernels",
     "load",
     "metrics",
     "recommended",
+    "report",
+    "select",
+    "trace",
     "visualization",
 ]
