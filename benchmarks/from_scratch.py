@@ -41,6 +41,9 @@ ABLATIONS = {
     ),
     "no imitated weights": partial(changed, "ensemble.plan.IMITATED", 0),
     "sizes that ignore the stiffness": partial(changed, "ensemble.plan.EVEN", math.inf),
+    "no common spread": partial(
+        changed, "ensemble.members.relative_scales", lambda *given: [1.0] * len(given[-1])
+    ),
     "no plain term": partial(changed, "ensemble.plan.PLAIN_SHARE", 0),
 }
 
