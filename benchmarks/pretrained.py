@@ -188,6 +188,8 @@ def draw(reports, seconds):
                 error = value.high - value.mean
                 marks[row] = panel.errorbar(seconds[name][row], value.mean, error, **style)
         panel.set(title=name, xlim=(0, 1.1 * max(seconds[name].values())), ylim=(0, 1))
+    for panel in axes.flat[len(reports) :]:
+        panel.remove()
     figure.supxlabel("Seconds of one core")
     figure.supylabel("Linear datamodeling score")
     figure.legend(marks.values(), marks, loc="outside upper center", ncols=len(marks))

@@ -19,6 +19,7 @@ EXPECTED = [
 
 def markdown(columns):
     rows = dict.fromkeys(row for cells in columns.values() for row in cells)
+    rows = sorted(rows, key=lambda row: row.startswith("*"))  # summaries come last
     lines = [["", *columns], ["---"] * (len(columns) + 1)]
     lines += [[row, *(cells.get(row, "") for cells in columns.values())] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
