@@ -180,3 +180,9 @@ def test_the_path_predicts_retraining_better_than_the_tangent_kernel():
         explainers, tune, train, (x[-40:], y[-40:]), subsets=40, seeds=(0,), show_progress=False
     )
     assert report.compare("path", "tangent")["lds"].low > 0
+
+
+def test_a_classifier_that_trained_few_weights_takes_the_middle_point():
+    base, rows = build("bert flags")
+    base.bert.requires_grad_(False)
+    assert "the middle of the path" in repr(cg.recommended(nudged(base), rows, base=base).fit())

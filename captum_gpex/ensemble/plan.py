@@ -53,6 +53,7 @@ SCHEDULES = (  # each errs in its own way
 )
 
 # A fine-tuned or large model.
+ADAPTER = 0.1  # of the parameters; a classifier that trained fewer takes the middle point alone
 REPLICA_POINT = 0.75  # of the way from the base to a replica
 REPLICA_RESIDUAL = 0.5  # the share of its own residual in a replica's importance
 

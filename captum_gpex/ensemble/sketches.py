@@ -10,7 +10,7 @@ from ..kernels.base import Sum
 from ..kernels.path import POINTS, between, trained_names
 from ..problem import Origin, Problem, Weights, state_of
 from .history import History, spaced
-from .plan import FINE_TUNING, REPLICA_POINT, REPLICA_RESIDUAL, Recipe, Sources, size
+from .plan import ADAPTER, FINE_TUNING, REPLICA_POINT, REPLICA_RESIDUAL, Recipe, Sources, size
 from .replicas import Replicas
 from .residuals import PerToken, Remaining, averages_tokens, token_counts
 
@@ -18,10 +18,15 @@ from .residuals import PerToken, Remaining, averages_tokens, token_counts
 def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     """A `Sketch` at each set of weights. They count alike."""
     names = trained_names(problem, origin)
+    importance = _importance(problem)
     if origin.changed:
         own = state_of(problem.network.model)
-        members = [between(origin.changed, own, point) for point in POINTS]
-        start, where = origin.changed, f"{len(members)} points of the path from the base"
+        adapter = size(problem, names) < ADAPTER * size(problem, problem.network.named)
+        middle = adapter and isinstance(importance, Remaining)
+        points = spaced(POINTS, 1) if middle else POINTS
+        members = [between(origin.changed, own, point) for point in points]
+        part = "the middle" if middle else f"{len(points)} points"
+        start, where = origin.changed, f"{part} of the path from the base"
     else:
         start, saved = sources.earlier(problem)
         members = [{}, *spaced(saved, len(POINTS) - 1)]
@@ -30,7 +35,7 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     whole, count = names == problem.network.parameter_names(), len(members) + len(replicas)
     sketch = Sketch(None if whole else names)
     kernel = Sum([Sum([sketch], 1 / count, weights) for weights in members + replicas])
-    terms = list(fitted(problem, kernel, importance := _importance(problem)))
+    terms = list(fitted(problem, kernel, importance))
     if isinstance(importance, Remaining):
         mixed = replace(importance, share=REPLICA_RESIDUAL)
         terms[len(members) :] = [replace(t, importance=mixed) for t in terms[len(members) :]]
