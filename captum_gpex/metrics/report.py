@@ -23,6 +23,7 @@ class Report:
     """
 
     headings: ClassVar[dict[str, str]]
+    subject = "explainer"  # what a row is
 
     def __init__(
         self, samples: Mapping[str, Mapping[str, Tensor]], made: Retrainer | None = None
@@ -44,11 +45,9 @@ class Report:
         """Writes one line for each estimate: explainer, measure, mean, low, high."""
         with open(path, "w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
-            writer.writerow(["explainer", "measure", *Estimate._fields])
+            writer.writerow([self.subject, "measure", *Estimate._fields])
             for name, measure, value in self._records():
-                text = str(name)
-                formula = text.lstrip().startswith(tuple("=+-@")) or text.startswith(("\t", "\r"))
-                writer.writerow(["'" * formula + text, measure, *value])
+                writer.writerow([csv_text(str(name)), measure, *value])
 
     def __repr__(self) -> str:
         table = self._cells()
@@ -79,11 +78,17 @@ class Report:
     def _cells(self) -> list[list[str]]:
         columns = [self.estimates(key) for key in self.samples]
         body = [[_printable(name), *(str(c[name]) for c in columns)] for name in self.names]
-        return [["explainer", *(self.headings[key] for key in self.samples)], *body]
+        return [[self.subject, *(self.headings[key] for key in self.samples)], *body]
 
     def _caption(self) -> str:
         left_out = f" Runs that diverged and are left out: {len(self.diverged)}."
         return "Means with 95% intervals." + left_out * bool(self.diverged)
+
+
+def csv_text(text: str) -> str:
+    """The text, with a quote before it if a spreadsheet would run it as a formula."""
+    formula = text.lstrip().startswith(tuple("=+-@")) or text.startswith(("\t", "\r"))
+    return "'" * formula + text
 
 
 def _printable(name: Any) -> str:
