@@ -24,5 +24,5 @@ gpu: .venv/.with-benchmark
 
 .venv/.with-%: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
