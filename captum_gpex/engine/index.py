@@ -143,7 +143,7 @@ class Index:
             archive.write(self.folder / _PROJECTION, content)
         train.everywhere(None)  # so that no rank deletes what another is about to write
         done = torch.cat([train.shard[:0], *(part.positions for part in self.parts)])
-        self._write(train.shard[~torch.isin(train.shard, done)])
+        self.parts += self._write(train.shard[~torch.isin(train.shard, done)])
         self.parts.sort(key=lambda part: int(part.positions[0]))
         scales = torch.zeros(len(self.terms), len(train.shard), dtype=torch.float64, device="cpu")
         for part in self.parts:
@@ -192,25 +192,25 @@ class Index:
                 require_finite_features(block, batch.indices, batch.role)
             yield self.train.positions(batch.indices), rows
 
-    def _write(self, positions: Tensor) -> None:
-        """Adds the rows at these positions. Examples of like size share a pass, to pad less."""
+    def _write(self, positions: Tensor) -> list[_Part]:
+        """Stores the rows at these positions. Examples of like size share a pass, to pad less."""
         if len(positions) and not self.train.is_even:
             positions = positions[self.train.sizes(positions).argsort(stable=True)]
         limit, pending = min(_SHARD_BYTES, self.problem.budget.batch // 8), list[Chunk]()
-        size, since = 0, time.monotonic()
+        parts, size, since = list[_Part](), 0, time.monotonic()
         try:
             for chunk in self._computed(positions):
                 pending.append(chunk)
                 size += sum(features.nbytes for features in chunk[1]) // 2
                 if size > limit or time.monotonic() > since + _SHARD_SECONDS:
-                    self._flush(pending)
+                    parts.append(self._flush(pending))
                     size, since = 0, time.monotonic()
         finally:
-            self._flush(pending)
+            if pending:
+                parts.append(self._flush(pending))
+        return parts
 
-    def _flush(self, pending: list[Chunk]) -> None:
-        if not pending:
-            return
+    def _flush(self, pending: list[Chunk]) -> _Part:
         positions = torch.cat([positions for positions, _ in pending])
         block = [*map(Features.concatenate, zip(*(block for _, block in pending)))]
         pending.clear()
@@ -221,7 +221,7 @@ class Index:
         }
         notes["scales"] = [features.scale.tolist() for features in block]
         shard = shards.write(self.folder, notes, self.rows.packed(block))
-        self.parts.append(self._part(shard, positions))
+        return self._part(shard, positions)
 
     def _mended(self, part: _Part) -> Iterator[tuple[_Part, Any]]:
         """New shards for a damaged one's rows, with their tensors."""
@@ -234,14 +234,9 @@ class Index:
         )
         if content is None or digest([self.identity, content["sides"]]) != self.tag:
             raise cause
-        others, self.parts = [each for each in self.parts if each is not part], []
         part.shard.path.unlink(missing_ok=True)
-        try:
-            self._write(part.positions)
-        except BaseException:
-            self.parts = [*others, part]
-            raise
-        mended, self.parts = self.parts, others + self.parts
+        mended = self._write(part.positions)
+        self.parts = [each for each in self.parts if each is not part] + mended
         for each in mended:
             if (tensors := each.shard.read()) is None:
                 raise cause
