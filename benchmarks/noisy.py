@@ -17,6 +17,7 @@ from benchmarks import fine_tuning as tuned
 from benchmarks import tasks
 from benchmarks.datasets import DOWNLOADS, images, table, texts
 from benchmarks.fine_tuning import BERT, IGNORED, MINILM, adamw, collate
+from benchmarks.results import kept
 from benchmarks.tasks import adam, sgd
 from captum_gpex.tensors import rows as flat
 from captum_gpex.tensors import seeded
@@ -229,10 +230,7 @@ class Bench:
         )
 
     def kept(self, name, compute):
-        if not (path := self.folder / f"{name}.pt").exists():
-            torch.save(compute(), path.with_suffix(".partial"))
-            path.with_suffix(".partial").replace(path)
-        return torch.load(path)
+        return kept(self.folder / f"{name}.pt", compute)
 
     @cached_property
     def trained(self):

@@ -21,6 +21,7 @@ import captum_gpex as cg
 from benchmarks import pretrained_peers, tables
 from benchmarks.fine_tuning import FINE_TUNINGS, collate, measured
 from benchmarks.leaderboard import EXPLAINED_SEED, PAGE, ROOT, chosen, publish
+from benchmarks.results import kept
 from captum_gpex.metrics.datamodeling import DatamodelingReport
 from captum_gpex.metrics.deletion import DeletionReport
 from captum_gpex.storage.digest import digest
@@ -69,10 +70,7 @@ class Bench:
         self.masks = torch.stack([order < size // 2 for order in orders])
 
     def kept(self, name, compute):
-        if not (path := self.folder / f"{name}.pt").exists():
-            torch.save(compute(), path.with_suffix(".partial"))
-            path.with_suffix(".partial").replace(path)
-        return torch.load(path)
+        return kept(self.folder / f"{name}.pt", compute)
 
     @cached_property
     def model(self):
