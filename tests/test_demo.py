@@ -4,12 +4,12 @@ import re
 
 from matplotlib import pyplot as plt
 
-from captum_gpex import demo
+from captum_gpex.demo.__main__ import main
 
 
 def test_demo(tmp_path, capsys):
     picture = tmp_path / "new" / "picture.png"
-    demo.main(["--output", str(picture)])
+    main(["--output", str(picture)])
     correlation, agreement, model, gp = map(
         float, re.findall(r": +([\d.]+)", capsys.readouterr().out)
     )

@@ -11,11 +11,11 @@ import pytest
 import torch
 from matplotlib import pyplot as plt
 
-import captum_gpex as cg
 from captum_gpex import demo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FEW_DIGITS = [torch.utils.data.TensorDataset(*split[:400]) for split in demo.digits()]
 
 
 def blocks(page):
@@ -24,19 +24,19 @@ def blocks(page):
 
 
 @cache
-def readme_names():
-    """What the docs take from the README's example, on fewer digits."""
+def common_start():
     torch.manual_seed(0)
-    train_set, test_set = (torch.utils.data.TensorDataset(*s[:600]) for s in demo.digits())
-    model, (x, y) = demo.train(demo.small_cnn(), train_set), test_set[:4]
-    return {"model": model, "train_set": train_set, "test_set": test_set, "x": x, "y": y}
+    exec(blocks(ROOT / "docs/explaining.md")[0], names := {})
+    modules = {name: names[name] for name in ("torch", "cg")}
+    return modules, {name: names[name] for name in ("model", "train_set", "test_set", "x", "y")}
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    given = {"torch": torch, "cg": cg} | copy.deepcopy(readme_names())
-    names = {} if page.name == "README.md" else given
+    monkeypatch.setattr(demo, "digits", lambda: FEW_DIGITS)
+    modules, values = common_start()
+    names = {} if page.name == "README.md" else modules | copy.deepcopy(values)
     for block in blocks(page):
         exec(compile(block, str(page), "exec"), names)
     plt.close("all")
@@ -44,8 +44,11 @@ def test_code_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8")):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        assert (path := page.parent / (target or page.name)).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.ipynb")), ids=lambda path: path.stem)
