@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -194,6 +195,68 @@ class GramPosterior:
         mean, form = self._system.forms(cross)
         _check_shape("diagonal", diagonal, *mean.shape)
         return _prediction(mean, (wide(diagonal) - form).clamp_min(0), like=cross)
+
+
+class SharedPosterior:
+    """Many processes whose features ``u_h = (own_h, shared)`` differ in a few entries only.
+
+    The shared block of ``A`` is factored once. A head is its Schur complement, which is as small
+    as its own part, and is formed only when a call names that head.
+
+    Args:
+        sums: Over the rows: "outer" and "moment" of the own parts, as in ``LowRankPosterior``;
+            "shared", (S, S); and "cross", the own parts and the target by the shared part,
+            (heads, own + 1, S).
+    """
+
+    def __init__(self, sums: Mapping[str, Tensor], noise: float) -> None:
+        self.sums, self.noise, shared = sums, noise, sums["shared"]
+        factor = _RidgeSystem(shared[None], shared.sum(1)[None], noise).factor[0]
+        self._white = torch.linalg.inv(factor).T
+
+    @staticmethod
+    def zeros(heads: int, own: int, shared: int, like: Tensor) -> dict[str, Tensor]:
+        """The sums of no rows."""
+        shapes = {"outer": (heads, own, own), "moment": (heads, own), "shared": (shared, shared)}
+        shapes["cross"] = heads, own + 1, shared
+        return {name: wide(like.new_zeros(shape)) for name, shape in shapes.items()}
+
+    @staticmethod
+    def add(
+        sums: Mapping[str, Tensor], heads: slice, own: Tensor, shared: Tensor, targets: Tensor
+    ) -> None:
+        """Adds rows to some heads' sums, in place. The first head brings the shared block."""
+        both, shared = wide(torch.cat([own, targets[..., None]], 2)), wide(shared)
+        square = both.permute(1, 2, 0) @ both.transpose(0, 1)
+        sums["outer"][heads] += square[:, :-1, :-1]
+        sums["moment"][heads] += square[:, -1, :-1]
+        sums["cross"][heads].flatten(0, 1).addmm_(both.flatten(1).T, shared)
+        if not heads.start:
+            sums["shared"].addmm_(shared.T, shared)
+
+    def predict(self, heads: Tensor | slice, own: Tensor, shared: Tensor) -> Prediction:
+        """At features (queries, heads, own) and (queries, S)."""
+        rest, cross, mean = self._reduced(heads)
+        z = wide(shared) @ self._white
+        found = rest.predict(wide(own) - torch.einsum("hks,qs->qhk", cross, z))
+        variance = found.variance + self.noise * z.square().sum(1, keepdim=True)
+        return _prediction(found.mean + z @ mean.T, variance, like=own)
+
+    def solve(self, heads: Tensor | slice, vectors: Tensor) -> Tensor:
+        """``A⁻¹ vectors`` in float64; both are (queries, heads, own + S)."""
+        rest, cross, _ = self._reduced(heads)
+        own, z = wide(vectors).split(list(cross.shape[1:]), 2)
+        z = z @ self._white
+        own = rest.solve(own - torch.einsum("hks,qhs->qhk", cross, z))
+        return torch.cat([own, (z - torch.einsum("hks,qhk->qhs", cross, own)) @ self._white.T], 2)
+
+    def _reduced(self, heads: Tensor | slice) -> tuple[LowRankPosterior, Tensor, Tensor]:
+        both = self.sums["cross"][heads] @ self._white
+        cross, mean = both[:, :-1], both[:, -1]
+        taken = both @ cross.mT
+        outer, moment = self.sums["outer"][heads], self.sums["moment"][heads]
+        rest = LowRankPosterior(outer - taken[:, :-1], moment - taken[:, -1], self.noise)
+        return rest, cross, mean
 
 
 class _FewRowsPosterior(LowRankPosterior):

@@ -43,11 +43,10 @@ def fitted_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return F.pad(tensor, [n for gap in gaps[::-1] for n in (0, gap)]) if any(gaps) else tensor
 
 
-def far_mean(values: Tensor) -> Tensor | None:
-    """Each column's mean where it is over five deviations from zero, else zero; None if nowhere."""
+def far_mean(values: Tensor) -> Tensor:
+    """Each column's mean where it is over five deviations from zero, else zero."""
     deviation, mean = torch.std_mean(values, 0, correction=0)
-    far = (mean.abs() > 5 * deviation) & (deviation > 0)
-    return mean * far if far.any() else None
+    return mean * ((mean.abs() > 5 * deviation) & (deviation > 0))
 
 
 def size_of(tensor: Tensor) -> float:

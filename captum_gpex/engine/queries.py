@@ -134,6 +134,11 @@ class Targets:
             last = output_ends(batch, outputs, self.network.decodes) - 1
             top = outputs[torch.arange(len(outputs)), last].argmax(1, keepdim=True).cpu()
             index = F.pad(top if index is None else index, (1, 0), value=-1)
+        if index is not None and self.network.next_only and (index[:, 0] != -1).any():
+            raise InputError(
+                f"{self.name} names a position other than −1; expected a token, since GPEX "
+                "explains the next one. Cut the text after that position."
+            )
         if index is None:
             return outputs.reshape(len(outputs), -1).argmax(1)
         shape = (outputs[0].numel(),) if index.shape[1] == 1 else outputs.shape[1:]

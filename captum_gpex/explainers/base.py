@@ -322,7 +322,7 @@ class Explainer(DataInfluence):
     def _build(self, problem: Problem) -> Engine:
         """Fits the terms, and raises for what a few examples show before any long work."""
 
-    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
+    def _pose(self, layer: Layer | None = None, kind: type = Network, **fields: Any) -> Problem:
         """The problem, from the attributes as they are now."""
         train = TrainSet(self.train_dataset, self.batch_size, self.distributed, self._whole)
         train.halvings = self._halvings
@@ -330,10 +330,10 @@ class Explainer(DataInfluence):
         fields |= {"channels": self._channels, "format_1": self._format_1}
         budget = Budget(self.memory_budget, device_of(self.model))
         posed: Any = partial(pose, train=train, budget=budget, seed=self.seed, **fields)
-        if (network := Network(self.model, layer)).singles:
+        if (network := kind(self.model, layer)).singles:
             with suppress(RuntimeError):  # the model casts to half precision by itself
                 return posed(network)
-            network = Network(self.model, layer, singles={})
+            network = kind(self.model, layer, singles={})
         return posed(network)
 
     def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:

@@ -80,8 +80,8 @@ class SurrogateDerivative(KernelMachine):
         offset = torch.zeros_like(matrix.targets)
         if _is_linearised(engine):
             offset = train.gather(torch.cat([_offset(engine, b) for b in train.batches()]))
-        if link is None and (centre := far_mean(matrix.targets)) is not None:
-            matrix.targets -= centre
+        if link is None and (mean := far_mean(matrix.targets)).any():
+            matrix.targets -= (centre := mean)
         # Away from the squared loss, a tenth of the bound is nearer the typical curvature.
         typical = matrix.loss.steepness() / (10 if link else 1)
         solvers = matrix.resolvent(len(train) * self.l2 / typical), matrix.newton(self.l2)

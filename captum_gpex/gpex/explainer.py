@@ -12,33 +12,36 @@ from torch.utils.data import DataLoader, Dataset
 from ..engine import Engine, Importance, Queries, Site, Target, Targets, Term, TopK
 from ..errors import InputError
 from ..explainers.machine import KernelMachine
-from ..posterior import LowRankPosterior, Prediction
+from ..posterior import Prediction, SharedPosterior
 from ..problem import Batch, Layer, Network, Problem, TrainSet, integer, positive
-from ..tensors import at_least_single, rows, wide
+from ..tensors import at_least_single, rows
+from .default_mapping import DIM, Sample
 from .joint import JointLoss
 from .kernel import LearnedKernel
 from .learning import inducing_points, learn
 from .neighbors import nearest, paired
+from .next_token import NextToken
 from .pipeline import substituted
-from .training import Training, varying
+from .training import Training, mean_correlation, varying
+from .vectors import Observations, spans
 
 
 @dataclass(frozen=True, eq=False)
 class Observed(Importance):
-    """The explained outputs of the `inducing` examples, by index or all, and zero for the rest."""
+    """The explained outputs of the `inducing` examples, by index or all, and zero for the rest.
+
+    `alpha` only marks those. Their outputs stay with their vectors, and are read head by head.
+    """
 
     is_mean = False
     inducing: Tensor | None
 
     def alpha(self, at: Site) -> Tensor:
-        values = rows(at_least_single(at.outputs))
-        values = values - at.term.kernel.offset(values)  # type: ignore[attr-defined]
-        if (bounds := at.term.kernel.state.get("mapping.bounds")) is not None:
-            values = values.clamp(*bounds.to(values))  # a gross outlier would tilt every prediction
-        return values * self.marks(at.batch.indices)[:, None].to(values.device)
+        return self.marks(at.batch.indices)
 
     def slope(self, at: Site) -> Tensor:
         kernel: Any = at.term.kernel
+        _require_all_outputs(kernel.network, "A query's loss")
         if kernel.layer is None:
             return at.slope()
         return kernel.pipeline.descent(at.batch, at_least_single(at.outputs))
@@ -62,22 +65,25 @@ class GPEX(KernelMachine):
 
         attribute(x, h)[i] = u_h(x)ᵀ A⁻¹ u_h(x_i) · v_ih
 
-    These scores sum to the posterior mean, less the mean of any output that lies far from zero,
-    which is subtracted from `v`. The paper's explanation is `neighbors`, which ranks the
-    inducing points by `u_h(x)·u_h(x_i)`.
+    These scores sum to the posterior mean. Where an output lies far from zero, its mean is the
+    prior's: it is taken from `v`, and shared evenly among the scores. The paper's explanation is
+    `neighbors`, which ranks the inducing points by `u_h(x)·u_h(x_i)`.
+
+    The heads of a language model are the logits of the token that follows each text.
 
     Args:
         layer: The submodule to explain, by name or as a module; by default the whole model. Each
             entry of its output is a head.
-        mapping: What computes `u`. By default, small heads on the model's own frozen features,
-            which train in seconds. For the paper's procedure, a torchvision classifier or its
-            name, or any module that takes the model's inputs and returns (examples, heads, any),
-            (examples, channels) or (examples, channels, height, width). A copy of it is trained.
-        dim: The length of `u_h`.
-        noise: The variance of the observation noise. Lower it if there are few inducing points.
+        mapping: What computes `u`. By default a closed form of the model's own features, which
+            takes one pass. For the paper's procedure, a torchvision classifier or its name, or any
+            module that takes the model's inputs and returns (examples, heads, any), (examples,
+            channels) or (examples, channels, height, width). A copy of it is trained.
+        dim: The length of `u_h`: by default 64, or 20 with a `mapping`.
+        noise: The variance of the observation noise. By default as much, up to 1, as shrinks no
+            output by more than a thousandth; with a `mapping`, 1.
         inducing: How many training examples to condition on, or which; by default all. The others
             score zero and are nobody's neighbours.
-        training: How the mapping is trained; see `Training`.
+        training: How a `mapping` is trained; see `Training`.
         **options: `loss_fn`, `batch_size`, `seed`, `memory_budget` and `distributed`; see
             `Explainer`, also for the other arguments.
 
@@ -95,12 +101,13 @@ class GPEX(KernelMachine):
         *,
         layer: Layer | None = None,
         mapping: nn.Module | str | None = None,
-        dim: int = 20,
-        noise: float = 1.0,
+        dim: int | None = None,
+        noise: float | None = None,
         inducing: int | Sequence[int] | Tensor | None = None,
         training: Training | None = None,
         **options: Any,
     ) -> None:
+        dim = (DIM if mapping is None else 20) if dim is None else dim
         integer("dim", dim, 3 if mapping is None else 1)
         if not isinstance(mapping, nn.Module | str | None):
             raise InputError(
@@ -114,7 +121,7 @@ class GPEX(KernelMachine):
             self.training.refuse_paper_settings()
         self.layer = None if layer is None else Network(model, live=True).name(layer) or None
         self.mapping, self.dim = mapping, int(dim)
-        self.noise = positive("noise", noise)
+        self._noise = None if noise is None else positive("noise", noise)
         super().__init__(model, train_dataset, self._new_kernel(), **options)
         self.inducing = inducing_points(inducing, TrainSet(train_dataset), self.seed)
 
@@ -129,7 +136,7 @@ class GPEX(KernelMachine):
             return Prediction(*map(torch.cat, zip(*map(self._posterior, engine.batches(queries)))))
 
     def similarity(self, inputs: Any, other: Any, target: Target = None) -> Tensor:
-        """`u_h(x)·u_h(z)` for each row `x` of `inputs` and the same, or only, row `z` of `other`.
+        """The cosine of `u_h(x)` and `u_h(z)`, for each row `x` and the same, or only, row `z`.
 
         It is differentiable by both, so any Captum method can explain it. `target` is the head,
         by default the largest output for `x`.
@@ -138,22 +145,33 @@ class GPEX(KernelMachine):
         with self._session() as problem:
             pairs = paired(self._fitted(problem), inputs, other, target)
             with torch.set_grad_enabled(differentiable):
-                return torch.cat(
-                    [(self._learned.head(b, heads) * u).sum(1) for b, heads, u in pairs]
-                )
+                own = self._learned.differentiable
+                return torch.cat([(own(b).directions(heads) * u).sum(1) for b, heads, u in pairs])
 
     def substituted(self) -> AbstractContextManager[None]:
         """A context in which the model runs with the posterior mean as `layer`'s output."""
-        return substituted(self.model, self._ready().layer or "", self.predict)
+        _require_all_outputs(self._ready().network, "Substitution")
+        return substituted(self.model, self.layer or "", self.predict)
 
     def joint_loss(self) -> JointLoss:
         """A loss that draws the module towards the processes as they are now; see `JointLoss`."""
         return JointLoss(self._ready())
 
     @property
+    def noise(self) -> float | None:
+        """As given, or once fitted as chosen."""
+        return self._noise if self._engine is None else self._learned.posterior.noise
+
+    @property
     def history(self) -> Tensor:
-        """A row for each check in training: the step, and the mean held-out correlation."""
-        return self._ready().state["history"].clone()
+        """A row for each check in training: the step, and the mean held-out correlation.
+
+        The default mapping takes no step. Its one check is on a few training examples.
+        """
+        if "history" in (kernel := self._ready()).state:
+            return kernel.state["history"].clone()
+        found = self.fidelity(kernel.context.probe.sample)
+        return torch.tensor([[0, mean_correlation(found.outputs, found.predictions)]]).double()
 
     @property
     def constant_heads(self) -> Tensor:
@@ -167,7 +185,7 @@ class GPEX(KernelMachine):
         points = TrainSet(self.train_dataset) if self.inducing is None else self.inducing
         return (
             f"GPEX(layer={self.layer!r}, mapping={mapping!r}, dim={self.dim}, "
-            f"noise={self.noise:g}, inducing={len(points)})"
+            f"noise={self.noise and float(f'{self.noise:g}')}, inducing={len(points)})"
         )
 
     @property
@@ -180,10 +198,20 @@ class GPEX(KernelMachine):
             self._fitted(problem)
             return self._learned
 
-    def _new_kernel(self) -> LearnedKernel:
-        return LearnedKernel(self.layer, self.mapping, self.dim, self.noise)
+    def _heads(self, inputs: Any, target: Target) -> list[int]:
+        """The head that `target` names for each query."""
+        with self._session() as problem:
+            queries = Queries(problem, inputs, labelled=False)
+            batches = self._fitted(problem).batches(queries)
+            wanted = Targets(problem.network, target, queries.count)
+            return torch.cat([wanted.positions(b, problem.network(b)) for b in batches]).tolist()
 
-    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
+    def _new_kernel(self) -> LearnedKernel:
+        return LearnedKernel(self.layer, self.mapping, self.dim, self._noise)
+
+    def _pose(self, *_: Any, **__: Any) -> Problem:
+        if self.layer is None and not self._format_1 and NextToken.suits(self.model):
+            return super()._pose("", NextToken)
         return super()._pose(self.layer)
 
     def _build(self, problem: Problem) -> Engine:
@@ -192,8 +220,10 @@ class GPEX(KernelMachine):
         if not (marked := importance.marks(train.rows)).any():
             raise InputError("The loader's sampler gives none of `inducing`; choose some it gives.")
         kernel: Any = self.kernel.whitened().bind(problem)
-        kernel.restore(learn(kernel, marked.nonzero()[:, 0], self.training))
-        return self._conditioned(problem, kernel, marked)
+        state, sample = learn(kernel, marked.nonzero()[:, 0], self.training)
+        kernel.prior = True
+        kernel.restore(state)
+        return self._conditioned(problem, kernel, marked, sample)
 
     def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:
         """The mapping stays, and the posterior is that of the new examples."""
@@ -203,26 +233,32 @@ class GPEX(KernelMachine):
         if not marked.any():
             raise InputError("The new set has none of `inducing`; pass a copy that keeps some.")
         self.kernel = self._new_kernel()
-        kernel = self.kernel.whitened().bind(new.problem)
-        kernel.restore(old.terms[0].kernel.state)
+        kernel: Any = self.kernel.whitened().bind(new.problem)
+        kernel.prior = self._learned.prior
+        kernel.restore(self._learned.state)
         return self._conditioned(new.problem, kernel, marked)
 
-    def _conditioned(self, problem: Problem, kernel: Any, marked: Tensor) -> Engine:
-        engine = Engine(problem, [Term(kernel, Observed(self.inducing))])
-        train, dim = problem.train, kernel.shapes["heads"][1]
-        posterior = LowRankPosterior.empty(kernel.heads, dim, self.noise, problem.network.device)
-        posterior = LowRankPosterior(posterior.outer, posterior.moment, self.noise)
-        top = torch.full_like(posterior.moment[:, :1].T, -torch.inf).repeat(2, 1)
-        for positions, (features,) in engine.store:
-            kept, factor = marked[positions], features.factors["heads"]
-            v = (wide(factor.v) * features.scale[:, None])[kept]  # type: ignore[attr-defined]
-            posterior = posterior.add(factor.u[kept], v.to(factor.u))  # type: ignore[attr-defined]
-            top = torch.cat([top[None], torch.stack([-v, v], 1)]).amax(0)
-        kernel.condition(
-            {name: train.total(getattr(posterior, name)) for name in ("outer", "moment")}
+    def _conditioned(
+        self, problem: Problem, kernel: Any, marked: Tensor, sample: Sample | None = None
+    ) -> Engine:
+        engine, train = Engine(problem, [Term(kernel, Observed(self.inducing))]), problem.train
+        parts = (part.split(engine.train.batch_size) for part in sample or ())
+        engine.store.keep(
+            (positions, [kernel.observed(kernel.map.vectors(*reading), marked[positions])])
+            for positions, *reading in zip(*parts)
         )
+        sums: Any = None
+        top = torch.full((2, kernel.heads), -torch.inf, device=problem.network.device)
+        for positions, (features,) in engine.store:
+            points: Any = features.factors["heads"]
+            if sums is None:
+                own, shared = points.vectors.own(slice(1)), points.vectors.shared
+                sums = SharedPosterior.zeros(kernel.heads, own.shape[2], shared.shape[1], own)
+            if (kept := marked[positions]).any():
+                top = _add(sums, top, points if kept.all() else points[kept])
+        kernel.condition({name: train.total(value) for name, value in sums.items()})
         low, high = train.gather(top[None]).amax(0)
-        kernel.state["range"] = torch.stack([-low, high])
+        kernel.state.update(range=torch.stack([-low, high]), count=marked.sum())
         return engine
 
     def _neighbors(self, engine: Engine, queries: Queries, targets: Targets, k: int) -> TopK:
@@ -238,8 +274,10 @@ class GPEX(KernelMachine):
     def _compared(
         self, engine: Engine, batch: Batch
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        outputs, u = self._learned.run(batch)
-        mean = self._learned.predict(u).mean
+        outputs, vectors = self._learned.run(batch)
+        mean = self._learned.predict(vectors).mean
+        if engine.problem.network.next_only:
+            return rows(outputs), mean, rows(outputs), mean
         if self.layer is None:
             return rows(outputs), mean, outputs, mean.view(outputs.shape)
         if not (pipeline := self._learned.pipeline).listens:
@@ -255,3 +293,21 @@ class GPEX(KernelMachine):
         explainer = cls(model, data, **own, **settings, **options)
         explainer.kernel.state = saved.state
         return explainer
+
+
+def _add(sums: dict[str, Tensor], top: Tensor, points: Observations) -> Tensor:
+    """Adds inducing points to the sums. Returns the greatest `−v` and `v` so far."""
+    vectors, greatest = points.vectors, []
+    for heads in spans(points.shape[0], len(points) * (vectors.own(slice(1)).shape[2] + 1)):
+        v = points.weights(heads)
+        SharedPosterior.add(sums, heads, vectors.own(heads), vectors.shared, v)
+        greatest.append(torch.stack([-v.amin(0), v.amax(0)]))
+    return top.maximum(torch.cat(greatest, 1))
+
+
+def _require_all_outputs(network: Network, what: str) -> None:
+    if network.next_only:
+        raise InputError(
+            f"{what} needs every position, and GPEX explains a language model's next token alone. "
+            "Use `attribute` or `neighbors`, or for whole answers `recommended`."
+        )

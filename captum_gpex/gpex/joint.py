@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..engine import Queries
 from ..errors import InputError
-from ..problem import Network, isolated, state_of
+from ..problem import isolated, state_of
 from ..tensors import rows
 from .kernel import LearnedKernel
 
@@ -18,12 +18,12 @@ class JointLoss:
 
     The processes stay as they were fitted while the model trains on; for that, this object keeps a
     copy of the weights. Refit, and take a new one, to let them follow the model. The variance is
-    about `dim · noise / inducing points`, so weigh the term down as those grow.
+    about `dim · noise / inducing points`, so weigh the term down in proportion.
     """
 
     def __init__(self, kernel: LearnedKernel) -> None:
         model, self._kernel = kernel.network.given, copy.copy(kernel)
-        self._live = Network(model, kernel.layer, live=True)
+        self._live = type(kernel.network)(model, kernel.network.layer, live=True)
         with torch.inference_mode(False):
             weights = {name: value.detach().clone() for name, value in state_of(model).items()}
             self._kernel.network = kernel.network.at(weights)
@@ -39,7 +39,8 @@ class JointLoss:
         with isolated(kernel.network.device):
             queries = Queries(kernel.context, inputs, labelled=False)
             batches = list(queries.batches(kernel.context.train.batch_size))
-            mean, variance = kernel.predict(torch.cat([kernel.run(b)[1] for b in batches]))
+            parts = (kernel.predict(kernel.run(batch)[1]) for batch in batches)
+            mean, variance = map(torch.cat, zip(*parts))
         if outputs is None:
             outputs = torch.cat([self._live.forward(batch) for batch in batches])
         if outputs.shape[:1] != mean.shape[:1] or outputs.numel() != mean.numel():

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from ..errors import InputError
 from ..kernels.base import State
 from ..problem import Problem, TrainSet, integer, state_of
 from ..tensors import far_mean, rows, seeded, wide
-from .frozen_procedure import FrozenProcedure
+from .default_mapping import DIM, Sample, fit_default
 from .kernel import MAPPING, LearnedKernel
 from .mappings import require_heads
 from .paper_procedure import PaperProcedure
-from .training import Procedure, Training, reseed, train
+from .training import Training, read_checkpoint, reseed, train
 
 _SHAPING = ("batch_size", "mixing", "detach_variance")  # a resumed fit must keep these settings
 
@@ -39,31 +40,46 @@ def inducing_points(inducing: Any, data: TrainSet, seed: int) -> Tensor | None:
     return given.long().unique()
 
 
-def learn(kernel: LearnedKernel, inducing: Tensor, settings: Training) -> State:
-    """Trains the mapping of a bound kernel. Returns its tensors and the training's history."""
-    problem = kernel.context.limited(kernel.example_bytes())
-    size = 4 * 8 * kernel.heads * kernel.dim**2  # the statistics, their factor and two temporaries
-    remedy = "For a vocabulary use `TargetDerivative` or `recommended`. Otherwise lower `dim=`"
+def learn(
+    kernel: LearnedKernel, inducing: Tensor, settings: Training
+) -> tuple[State, Sample | None]:
+    """Fits the mapping of a bound kernel. Returns its state, and examples that need no new pass."""
+    problem, sample = kernel.context.limited(kernel.example_bytes()), None
+    size = 4 * 8 * kernel.heads * kernel.dim * (3 if kernel.mapping is None else kernel.dim)
+    remedy = "Lower `dim=`, or explain fewer outputs: a `layer=`, or a model of one position"
     problem.budget.require(size, f"The posterior of {kernel.heads:,} heads", remedy)
-    offset = _offset(problem)
-    if offset is not None:
-        problem = replace(problem, network=problem.network.at({}), origin=problem)
-        problem.network.offset = offset
-    reseed(problem.seed, 0)
-    procedure: Procedure
-    if kernel.mapping is None:
-        procedure = FrozenProcedure(problem, kernel.dim, kernel.noise, inducing, settings)
+    if kernel.mapping is None and not (settings.checkpoint and Path(settings.checkpoint).exists()):
+        own, state, sample = fit_default(problem, kernel.dim, len(inducing))
     else:
-        procedure = PaperProcedure(problem, kernel.module(), kernel.noise, inducing, settings)
-    identity = {name: getattr(settings, name) for name in _SHAPING} | kernel.settings()
-    identity |= {"seed": problem.seed, "data": [len(problem.train), problem.probe.batch.contents()]}
-    identity |= {"model": [*state_of(problem.network.given).values()], "rows": inducing}
-    history = train(procedure, settings, problem, identity)
-    state = {MAPPING + name: t.detach().cpu() for name, t in procedure.mapping.state().items()}
-    shared = [state | {"history": history} | ({} if offset is None else {"offset": offset.cpu()})]
-    if problem.train.distributed:  # every rank has trained, but a GPU need not repeat itself
+        own, state = _trained(kernel, problem, inducing, settings)
+    state |= {MAPPING + name: tensor for name, tensor in own.items()}
+    shared = [{name: tensor.detach().cpu() for name, tensor in state.items()}]
+    if problem.train.distributed:  # every rank has fitted, but a GPU need not repeat itself
         dist.broadcast_object_list(shared)
-    return shared[0]
+    return shared[0], sample
+
+
+def _trained(
+    kernel: LearnedKernel, problem: Problem, inducing: Tensor, settings: Training
+) -> tuple[State, State]:
+    """The mapping's tensors; and its history, the default noise and the prior's mean."""
+    state, noise = {"noise": torch.tensor(1.0)}, kernel.noise or 1.0
+    if (offset := _offset(problem)) is not None:
+        problem = replace(problem, network=problem.network.at({}), origin=problem)
+        state["offset"] = problem.network.offset = offset
+    identity = {name: getattr(settings, name) for name in _SHAPING} | kernel.settings()
+    identity |= {"noise": noise, "seed": problem.seed}
+    identity |= {"data": [len(problem.train), problem.probe.batch.contents()]}
+    identity |= {"model": [*state_of(problem.network.given).values()], "rows": inducing}
+    del identity["prior"]
+    if kernel.mapping is None:  # release 0.1 trained its default mapping, and left it there
+        dim = 20 if kernel.dim == DIM else kernel.dim
+        saved = read_checkpoint(Path(settings.checkpoint or ""), identity | {"dim": dim})
+        return saved["state"], state | {"history": torch.tensor(saved["history"])}
+    reseed(problem.seed, 0)
+    procedure = PaperProcedure(problem, kernel.module(), noise, inducing, settings)
+    state["history"] = train(procedure, settings, problem, identity)
+    return procedure.mapping.state(), state
 
 
 def _offset(problem: Problem) -> Tensor | None:
@@ -72,7 +88,6 @@ def _offset(problem: Problem) -> Tensor | None:
     if len(few) > 1 and not (few.mean(0).abs() > 2 * few.std(0)).any():
         return None
     batches = problem.train.batches(problem.train.spread(256), "Centring")
-    mean = far_mean(
-        wide(rows(torch.cat([require_heads(problem.network(b), problem.width) for b in batches])))
-    )
-    return None if mean is None else mean.to(problem.probe.outputs)
+    outputs = [require_heads(problem.network(batch), problem.width) for batch in batches]
+    mean = far_mean(wide(torch.cat(outputs)))
+    return mean.to(problem.probe.outputs) if mean.any() else None

@@ -1,40 +1,52 @@
-"""Carries the contributions of embedded tokens back to the inputs that held them."""
+"""Ties what embeddings look up to the entries of the inputs that held it."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import InputError
 from ..tensors import rows
 
+TABLES = nn.Embedding | nn.EmbeddingBag
+
+
+class Run(NamedTuple):
+    """The input, and its first column, at which one lookup's indices stand."""
+
+    input: int
+    start: int
+
 
 def by_input(
-    inputs: list[Tensor], lookups: list[tuple[Tensor, Tensor]], examples: int
-) -> dict[int, Tensor]:
-    """For the inputs that were looked up, by position: a contribution for each entry.
+    inputs: list[Tensor], lookups: list[tuple[Tensor, Tensor | None]], examples: int
+) -> tuple[dict[int, Tensor], list[Run | None]]:
+    """A contribution for each entry of the inputs that were looked up; and each lookup's run.
 
     Indices are recognised as a run of an input's columns, batch first or time first. Those that
     the model makes itself, such as positions, belong to no input.
 
     Args:
-        lookups: Each embedding's indices, and the contributions of what it returned.
+        lookups: Each embedding's indices, and the contributions of what it returned, if any.
     """
     own = {j: t for j, t in enumerate(inputs) if t.shape[:1] == (examples,)}
     integers = [j for j, tensor in own.items() if not tensor.is_floating_point()]
     columns = {j: rows(own[j]) for j in [*integers, *own]}
+    used = {i: (ids, part.sum(-1)) for i, (ids, part) in enumerate(lookups) if part is not None}
     maps: dict[int, Tensor] = {}
-    taken: set[tuple[int, int]] = set()
-    lost = []
-    for tokens, contributions in lookups:
-        part = contributions.sum(-1)
-        runs = _runs(columns, tokens, part, examples) if part.shape == tokens.shape else []
-        if not runs:
-            lost.append((tokens, part))
-            continue
-        j, start, part = min(runs, key=lambda run: run[:2] in taken)  # equal columns take turns
-        taken.add((j, start))
-        part = F.pad(part, (start, columns[j].shape[1] - start - part.shape[1]))
-        maps[j] = part.view(own[j].shape) + maps.get(j, 0)
-    for tokens, part in lost if integers and not maps else ():  # indices computed from the input
+    runs: list[Run | None] = [None] * len(lookups)
+    for i, (tokens, part) in used.items():
+        if found := _runs(columns, tokens, part, examples) if part.shape == tokens.shape else []:
+            run, part = min(found, key=lambda each: each[0] in runs)  # equal columns take turns
+            runs[i], (j, start) = run, run
+            part = F.pad(part, (start, columns[j].shape[1] - start - part.shape[1]))
+            maps[j] = part.view(own[j].shape) + maps.get(j, 0)
+    if used and integers and not maps:  # the indices were computed from the input
+        i, (tokens, part) = next(iter(used.items()))
         shaped = [j for j in integers if own[j].shape == tokens.shape == part.shape]
         if len(shaped) != 1:
             raise InputError(
@@ -42,22 +54,57 @@ def by_input(
                 f"{tuple(tokens.shape)}; expected columns of an input, each looked up alone. Use "
                 "Captum's FeatureAblation on `gpex.similarity`."
             )
-        return {shaped[0]: part}
-    return maps
+        maps[shaped[0]], runs[i] = part, Run(shaped[0], 0)
+    return maps, runs
+
+
+class Blanks:
+    """Hides tokens: each gets the mean of its embedding's table, which is no word's meaning.
+
+    Args:
+        reader: The module that holds the embeddings.
+        runs: As `by_input` found them.
+    """
+
+    def __init__(self, reader: nn.Module, runs: list[Run | None]) -> None:
+        self.tables = [module for module in reader.modules() if isinstance(module, TABLES)]
+        self.runs, self._mean = runs, cache(lambda table: table.weight.mean(0))
+
+    @contextmanager
+    def at(self, number: int, tokens: Tensor, hidden: Tensor) -> Iterator[None]:
+        """While open, one pass does not see the `hidden` ones of input `number`."""
+        runs = iter(self.runs)
+
+        def blank(table: nn.Module, args: Any, result: Tensor) -> Tensor | None:
+            if (run := next(runs, None)) is None or run.input != number:
+                return None
+            columns = slice(run.start, run.start + args[0].numel() // len(tokens))
+            own, mask = rows(tokens)[:, columns], rows(hidden)[:, columns]
+            first, second = ((each == own).all() for each in _layouts(args[0], len(tokens)))
+            mask = (mask.T if second and not first else mask).reshape(*args[0].shape, 1)
+            return torch.where(mask, self._mean(table).to(result), result)
+
+        with ExitStack() as stack:
+            for table in self.tables:
+                stack.enter_context(table.register_forward_hook(blank))
+            yield
+
+
+def _layouts(values: Tensor, examples: int) -> tuple[Tensor, Tensor]:
+    """As (examples, columns), if they are batch first and if they are time first."""
+    return values.reshape(examples, -1), values.reshape(-1, examples).T
 
 
 def _runs(
     columns: dict[int, Tensor], tokens: Tensor, part: Tensor, examples: int
-) -> list[tuple[int, int, Tensor]]:
-    """Each input and first column at which the tokens stand, with `part` as (examples, columns)."""
+) -> list[tuple[Run, Tensor]]:
+    """Each run at which the tokens stand, with `part` as (examples, columns)."""
     if tokens.numel() % examples:
         return []
     width = tokens.numel() // examples
-    layouts = [(tokens.reshape(examples, -1), part.reshape(examples, -1))]
-    layouts += [(tokens.reshape(-1, examples).T, part.reshape(-1, examples).T)]
     return [
-        (j, start, values)
-        for indices, values in layouts
+        (Run(j, start), values)
+        for indices, values in zip(_layouts(tokens, examples), _layouts(part, examples))
         for j, table in columns.items()
         if table.shape[1] >= width
         for start in (table.unfold(1, width, 1) == indices[:, None])

@@ -1,9 +1,6 @@
-"""The two kinds of mapping from an example to a unit vector for each head.
+"""What every mapping from an example to a vector for each head offers, and the paper's own."""
 
-Of a placed batch, `features` gives `u`, (examples, heads, dim); with `linear`, gradients treat
-norms as fixed. `run` gives the explained outputs too. `reader` is the module through which inputs
-reach `u`, and `state` has every tensor, not copied: training moves those that require gradients.
-"""
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,31 +9,20 @@ from torch import Tensor, nn
 from ..errors import InputError, StorageError
 from ..kernels.base import State
 from ..problem import Batch, Network
-from ..tensors import rows
+from ..tensors import at_least_single, rows
 from .backbone import Branched
-from .heads import Heads, unit
-from .taps import Tap, read
+from .vectors import Vectors, unit
 
 
-class FrozenMapping:
-    """Small heads on the explained model's own features."""
-
-    def __init__(self, state: State, device: torch.device) -> None:
-        self.taps = [Tap(*fields) for fields in state["taps"].tolist()]
-        self.heads = Heads({name: value.to(device) for name, value in state.items()})
-
-    def features(self, network: Network, batch: Batch, linear: bool = False) -> Tensor:
-        return self.heads(*read(network, batch, self.taps)[1:], linear=linear)
-
-    def run(self, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
-        outputs, hidden, units = read(network, batch, self.taps)
-        return outputs, self.heads(hidden, units)
+class Mapping(Protocol):
+    def run(self, network: Network, batch: Batch, linear: bool = False) -> tuple[Tensor, Vectors]:
+        """A placed batch's outputs and vectors. With `linear`, gradients treat norms as fixed."""
 
     def reader(self, network: Network) -> nn.Module:
-        return network.model
+        """The module through which inputs reach the vectors."""
 
     def state(self) -> State:
-        return self.heads.state
+        """Every tensor, not copied: training moves those that require gradients."""
 
 
 class ModuleMapping:
@@ -51,23 +37,22 @@ class ModuleMapping:
                 f"The mapping given is not of the architecture that was fitted: {error}"
             ) from error
 
-    def features(self, network: Network, batch: Batch, linear: bool = False) -> Tensor:
+    def features(self, batch: Batch, linear: bool = False) -> Tensor:
+        """`u`, (examples, heads, dim), without a pass of the explained model."""
         # A leaky ReLU commutes with scaling, so the first norm would change nothing.
         return unit(F.leaky_relu(self.module(batch), 0.1), linear)
 
-    def run(self, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
-        features = self.features(network, batch)  # first: the model may overwrite its inputs
+    def run(self, network: Network, batch: Batch, linear: bool = False) -> tuple[Tensor, Vectors]:
+        u = self.features(batch, linear)  # first: the model may overwrite its inputs
         with torch.no_grad():
-            return network.forward(batch, place=False), features
+            outputs = network.forward(batch.map(Tensor.detach), place=False)
+        return outputs, Vectors(rows(at_least_single(outputs)), u)
 
     def reader(self, network: Network) -> nn.Module:
         return self.module
 
     def state(self) -> State:
         return self.module.state_dict(keep_vars=True)
-
-
-type Mapping = FrozenMapping | ModuleMapping
 
 
 def require_heads(outputs: Tensor, heads: int) -> Tensor:

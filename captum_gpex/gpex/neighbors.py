@@ -16,18 +16,16 @@ def nearest(engine: Engine, queries: Queries, targets: Targets, inducing: Tensor
     kernel: Any = engine.terms[0].kernel
     train, found = engine.train, []
     for batch in engine.batches(queries):
-        outputs, u = kernel.run(batch)
+        outputs, own = kernel.run(batch)
         heads = targets.positions(batch, outputs)
-        found.append((u[torch.arange(len(u)), heads], heads))
+        found.append((own.directions(heads), heads))
     vectors, heads = map(torch.cat, zip(*found))
     heads, order = heads.sort()
 
     def chunks(vectors: Tensor, heads: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        distinct, counts = (part.tolist() for part in heads.unique_consecutive(return_counts=True))
         for positions, (features,) in engine.store:
-            u = features.factors["heads"].u  # type: ignore[attr-defined]
-            scores = torch.cat([v @ u[:, h].T for h, v in zip(distinct, vectors.split(counts))])
-            yield positions, scores.masked_fill_(~inducing[positions].to(u.device), -torch.inf)
+            scores = features.factors["heads"].vectors.products(vectors, heads, cosine=True)  # type: ignore[attr-defined]
+            yield positions, scores.masked_fill_(~inducing[positions].to(heads.device), -torch.inf)
 
     size = max(1, kernel.context.budget.queries // ranking.query_bytes(train, k))
     blocks = zip(vectors[order].split(size), heads.split(size))
@@ -38,7 +36,7 @@ def nearest(engine: Engine, queries: Queries, targets: Targets, inducing: Tensor
 def paired(
     engine: Engine, inputs: Any, other: Any, target: Target, extra: Any = None
 ) -> Iterator[tuple[Batch, Tensor, Tensor]]:
-    """Batches of `inputs`, with each row's head and its partner's `u` under that head."""
+    """Batches of `inputs`, with each row's head and its partner's `u / ‖u‖` under that head."""
     kernel: Any = engine.terms[0].kernel
     first, second = (Queries(engine.problem, side, False, extra) for side in (inputs, other))
     if second.count not in (1, first.count):
@@ -58,9 +56,11 @@ def paired(
             for b in batches
         )
         heads = torch.cat([targets.positions(*each) for each in zip(batches, outputs)])
-    if second.count == 1:
-        partners = kernel.differentiable(next(engine.batches(second)))[0, heads]
-    else:
-        partners = torch.cat([kernel.head(b, heads[b.indices]) for b in engine.batches(second)])
+    partners = torch.cat(
+        [
+            kernel.differentiable(b).directions(heads[b.indices] if second.count > 1 else heads)
+            for b in engine.batches(second)
+        ]
+    )
     for batch in batches:
         yield batch, heads[batch.indices], partners[batch.indices]

@@ -13,17 +13,20 @@ from ..problem import Batch, Problem, TrainSet
 from ..tensors import at_least_single, require_finite, rows
 from .backbone import Branched
 from .mappings import ModuleMapping, require_heads
-from .training import Procedure, Training, split
+from .training import Training, split
 
 
-class PaperProcedure(Procedure):
+class PaperProcedure:
     """Minimises `(mean − f)² / variance + log variance` on mixed inputs (equation S9).
 
     Each step maps a batch of inducing points anew and puts them in place of their stored rows, so
     that the gradient passes through the posterior too. Each check refreshes every row.
+    It draws from the global random generators.
+
+    Attributes:
+        interval: Steps between two checks.
     """
 
-    learning_rate = 1e-3
     posterior: LowRankPosterior
     rows: Tensor
 
@@ -41,7 +44,7 @@ class PaperProcedure(Procedure):
         self.source = self.train if settings.augmented is None else TrainSet(settings.augmented)
         self.pool = self.seen if settings.augmented is None else self.source.shard
         module.calibrate(self._queries())
-        sample = self.mapping.features(self.network, self.network.place(problem.probe.batch))[0]
+        sample = self.mapping.features(self.network.place(problem.probe.batch))[0]
         size = 2 * len(self.inducing) * sample.nbytes
         problem.budget.require(size, "The inducing points' rows", "Pass fewer with `inducing=`")
         self.heads = len(sample)
@@ -49,23 +52,25 @@ class PaperProcedure(Procedure):
         self.held_targets = self._outputs(self.held)
 
     def loss(self) -> Tensor:
+        """The objective on a fresh batch."""
         with self._mixed(self._queries()) as queries:
-            outputs, u = self.mapping.run(self.network, queries)
+            outputs, vectors = self.mapping.run(self.network, queries)
         picks = torch.randint(len(self.inducing), (self.size,)).unique()
         points = self.network.place(self.train.read(self.inducing[picks]))
-        fresh = self.mapping.features(self.network, points)
+        fresh = self.mapping.features(points)
         posterior = self.posterior.replace(self.rows[picks], fresh, self.targets[picks])
         self.rows[picks] = fresh.detach()
         self.posterior = LowRankPosterior(
             posterior.outer.detach(), posterior.moment.detach(), self.noise
         )
-        mean, variance = posterior.predict(u)
+        mean, variance = posterior.predict(vectors.own())
         variance = (variance.detach() if self.settings.detach_variance else variance) + 1e-12
         # A mixture may lie outside the model's domain; it then teaches nothing.
         outputs = rows(outputs).where(rows(outputs).isfinite(), mean.detach())
         return ((mean - outputs) ** 2 / variance + variance.log()).mean()
 
     def check(self) -> tuple[Tensor, Tensor]:
+        """Refreshes every inducing point. Returns held-out outputs, and the posterior mean."""
         self.rows = self._features(self.inducing)
         self.posterior = LowRankPosterior.fit(self.rows, self.targets, self.noise)
         return self.held_targets, self.posterior.predict(self._features(self.held)).mean
@@ -80,7 +85,7 @@ class PaperProcedure(Procedure):
 
     def _features(self, indices: Tensor) -> Tensor:
         def features(batch: Batch) -> Tensor:
-            u = self.mapping.features(self.network, self.network.place(batch))
+            u = self.mapping.features(self.network.place(batch))
             return require_finite(u, batch.indices, "the mapping's features of training example {}")
 
         return torch.cat(

@@ -83,7 +83,7 @@ def read(network: Network, batch: Batch, taps: list[Tap]) -> Reading:
         for tap in taps:
             if tap.module >= 0:
                 stack.enter_context(modules[tap.module].register_forward_hook(hook(tap)))
-        outputs = network.forward(batch, place=False)
+        outputs = network.forward(batch, place=not differentiable)
         shares = {tap: _shares(outputs, seen[tap][1]) for tap in seen if tap.last and tap.pooled}
     outputs = outputs if differentiable else outputs.detach()
     hidden, units = [], []

@@ -1,9 +1,11 @@
-"""The loop that trains a mapping: it stops when held-out fidelity does, and can be resumed."""
+"""The loop that trains a `mapping=`: it stops when held-out fidelity does, and can be resumed."""
 
-from abc import ABC, abstractmethod
+from __future__ import annotations
+
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,18 +15,20 @@ from ..errors import InputError, NumericalError, StaleError
 from ..problem import Problem, integer, isolation, positive, progress
 from ..storage import archive, format_1
 from ..storage.digest import digest
-from .mappings import Mapping
+
+if TYPE_CHECKING:
+    from .paper_procedure import PaperProcedure
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """How `GPEX` trains its mapping. The last three settings need a `mapping=`.
+    """How `GPEX` trains a `mapping=`. The default mapping has a closed form, and takes no steps.
 
     Attributes:
         steps: The most steps. By default, as many as raise the held-out fidelity.
         patience: Stop after this many checks without a clear rise. None: run all `steps`.
-        learning_rate: Adam's. By default 3e-3, or 1e-3 with a `mapping=`; the paper has 1e-4.
-        batch_size: Queries in a step, and as many inducing points. By default 128, or 32.
+        learning_rate: Adam's. By default 1e-3; the paper has 1e-4.
+        batch_size: Queries in a step, and as many inducing points. By default 32.
         checkpoint: A file written at every check. A fit that finds it goes on from there.
         mixing: Train on `λxᵢ + (1 − λ)xⱼ` with λ uniform in [−1, 2]; tokens mix once embedded.
         augmented: Where the queries come from, if not from the training set. It may be random.
@@ -51,7 +55,7 @@ class Training:
             raise InputError("steps and patience are both None, so training has no end. Set one.")
 
     def refuse_paper_settings(self) -> None:
-        """Raises for a setting that the default mapping would ignore."""
+        """Raises for a setting that shows that a `mapping=` was forgotten."""
         if not (self.mixing and self.detach_variance and self.augmented is None):
             raise InputError(
                 "`mixing`, `augmented` and `detach_variance` belong to the paper's procedure, but "
@@ -59,28 +63,7 @@ class Training:
             )
 
 
-class Procedure(ABC):
-    """A mapping with what it is trained on. It draws from the global random generators.
-
-    Attributes:
-        learning_rate: Unless the user sets one.
-        interval: Steps between two checks.
-    """
-
-    mapping: Mapping
-    learning_rate: float
-    interval: int
-
-    @abstractmethod
-    def loss(self) -> Tensor:
-        """The objective on a fresh batch."""
-
-    @abstractmethod
-    def check(self) -> tuple[Tensor, Tensor]:
-        """Refreshes every inducing point. Returns held-out outputs, and the posterior mean."""
-
-
-def train(procedure: Procedure, settings: Training, problem: Problem, identity: dict) -> Tensor:
+def train(procedure: PaperProcedure, settings: Training, problem: Problem, identity: dict) -> Tensor:
     """Trains the procedure's mapping in place.
 
     Returns:
@@ -89,11 +72,11 @@ def train(procedure: Procedure, settings: Training, problem: Problem, identity: 
     state = procedure.mapping.state()
     moving = [tensor for tensor in state.values() if tensor.requires_grad]
     if not moving:
-        return torch.tensor([[0, _correlation(*procedure.check())]], dtype=torch.float64)
-    optimizer = torch.optim.Adam(moving, settings.learning_rate or procedure.learning_rate)
+        return torch.tensor([[0, mean_correlation(*procedure.check())]], dtype=torch.float64)
+    optimizer = torch.optim.Adam(moving, settings.learning_rate or 1e-3)
     path = None if settings.checkpoint is None else Path(settings.checkpoint)
     history = _resume(path, identity, state, optimizer) if path and path.exists() else []
-    step, correlation = history[-1][0] if history else 0, _correlation(*procedure.check())
+    step, correlation = history[-1][0] if history else 0, mean_correlation(*procedure.check())
     history = history or [[0, correlation]]
     with progress.bar("Training", initial=step, total=settings.steps) as bar:
         while (steps := _steps_left(history, settings, procedure.interval)) > 0:
@@ -104,7 +87,7 @@ def train(procedure: Procedure, settings: Training, problem: Problem, identity: 
                     procedure.loss().backward(inputs=moving)
                 optimizer.step()
                 bar.update()
-            history.append([step, _correlation(*procedure.check())])
+            history.append([step, mean_correlation(*procedure.check())])
             bar.set_postfix(correlation=f"{history[-1][1]:.4f}")
             if path and problem.train.shard[0] == 0:
                 moments = [optimizer.state[tensor] for tensor in moving]
@@ -129,7 +112,8 @@ def varying(outputs: Tensor) -> Tensor:
     return (outputs - outputs[:1]).abs().amax(0) > 1e-6 * outputs.abs().amax(0)
 
 
-def _correlation(outputs: Tensor, means: Tensor) -> float:
+def mean_correlation(outputs: Tensor, means: Tensor) -> float:
+    """The mean over the heads that vary."""
     if not means.isfinite().all():
         raise NumericalError("The mapping's training diverged. Lower `Training.learning_rate`.")
     own, other = (each - each.mean(0) for each in (outputs.cpu().double(), means.cpu().double()))
@@ -149,17 +133,23 @@ def _steps_left(history: list[list], settings: Training, interval: int) -> int:
     return interval if settings.steps is None else min(interval, settings.steps - history[-1][0])
 
 
-def _resume(
-    path: Path, identity: dict, state: dict, optimizer: torch.optim.Optimizer
-) -> list[list]:
+def read_checkpoint(path: Path, identity: dict, like: dict | None = None) -> dict[str, Any]:
+    """What `train` wrote during the fit with this identity, whose state is shaped `like` this."""
     saved = archive.read(path)
-    shapes = [{name: t.shape for name, t in s.items()} for s in (state, saved.get("state", {}))]
+    shapes = [{k: t.shape for k, t in s.items()} for s in (like or {}, saved.get("state", {}))]
     expected = (format_1.training_digest if saved["format"] == 1 else digest)(identity)
-    if saved.get("identity") != expected or shapes[0] != shapes[1]:
+    if saved.get("identity") != expected or (like and shapes[0] != shapes[1]):
         raise StaleError(
             f"The checkpoint {str(path)!r} is of a fit with another model, training set or "
             "settings; expected one of this fit. Delete it, or name another file."
         )
+    return saved
+
+
+def _resume(
+    path: Path, identity: dict, state: dict, optimizer: torch.optim.Optimizer
+) -> list[list]:
+    saved = read_checkpoint(path, identity, state)
     for name, tensor in state.items():
         tensor.copy_(saved["state"][name])
     moments = {place: each for place, each in enumerate(saved["moments"]) if each}

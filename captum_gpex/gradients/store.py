@@ -48,12 +48,19 @@ class Store:
 
         `positions` says where each of the other's examples now stands, or is −1.
         """
-        wanted = torch.isin(positions, self._rest)
-        for old, block in other._kept:
-            if (used := wanted[old]).any():
-                block = [(f if used.all() else f[used]) * gain for f, gain in zip(block, factors)]
+        self.keep(
+            (positions[old], [features * gain for features, gain in zip(block, factors)])
+            for old, block in other._kept
+        )
+
+    def keep(self, chunks: Iterable[Chunk]) -> None:
+        """Takes features that are known already, for the positions that it is to cover."""
+        wanted = torch.zeros(len(self._train) + 1, dtype=torch.bool).index_fill_(0, self._rest, 1)
+        for positions, block in chunks:
+            if (used := wanted[positions]).any():
+                block = [features if used.all() else features[used] for features in block]
                 if self._budget.reserve(sum(each.nbytes for each in block)):
-                    self._kept.append((positions[old][used], block))
+                    self._kept.append((positions[used], block))
         done = torch.cat([self._rest[:0], *(positions for positions, _ in self._kept)])
         self._rest = self._rest[~torch.isin(self._rest, done)]
 

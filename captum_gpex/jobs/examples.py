@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 __lazy_modules__ = ["PIL", "PIL.Image", "captum_gpex.visualization._parts"]
+__lazy_modules__ += ["captum_gpex.visualization.words"]
 
 import base64
 import io
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,16 +18,16 @@ from PIL import Image
 from torch import Tensor
 
 from ..errors import InputError
+from ..gpex.parts import is_image
 from ..problem import IGNORED, Batch, Problem, isolated, mask_of
-from ..visualization._parts import channels_last, displayable, label_text
+from ..visualization._parts import channels_last, displayable, label_text, names_of, spotlit
+from ..visualization.words import pieces, token_input, words
 from .page import Card
 
 type Classes = Sequence[str] | Mapping[int, str] | None
 
 _SIDE = 256  # pixels, to which a larger image is shrunk
 _NUMBERS = 64  # of an input that is neither a text nor an image
-_COLOURS = (0.0, 0.45, 1.0), (1.0, 0.45, 0.0)  # of a map, for and against
-_CONTEXT = 6  # tokens before each one, with which it is decoded
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,7 @@ class Examples:
                 f"tokenizer is a {type(self.tokenizer).__name__}; expected one with `decode`, such "
                 "as those of transformers."
             )
-        named = getattr(self.problem.network.config, "id2label", None)
-        if self.classes is None and named and named.get(0) != "LABEL_0":
-            object.__setattr__(self, "classes", named)
+        object.__setattr__(self, "classes", names_of(self.problem.network, self.classes))
 
     @cached_property
     def link(self) -> str | None:
@@ -87,26 +85,24 @@ class Examples:
             card.facts["label"] = label
         return card
 
+    def shown(self, batch: Batch) -> int:
+        """Which of its tensors a card shows."""
+        return (token_input(batch) or 0) if self.tokenizer or "input_ids" in batch.keywords else 0
+
     def mapped(self, batch: Batch, shares: Tensor) -> Card:
-        """The first example's text or image, marked by a map of its shape."""
+        """The first example's text, image or numbers, marked by a map of the `shown` tensor."""
         if self.ids(batch) is not None:
-            return Card(pieces=marked(self.placed(batch), shares))
-        if not _is_image(first := batch.tensors()[0][0]) or shares.shape != first.shape:
-            return Card()
-        heat, grey = (
-            channels_last(shares).sum(2, keepdim=True),
-            displayable([first])[0].mean(2, True),
-        )
-        colour = torch.tensor(_COLOURS)[(heat[..., 0] < 0).long()]
-        strength = (heat.abs() / heat.abs().quantile(0.99).clamp(min=1e-30)).clamp(max=1).float()
-        return Card(images={"A map": png(grey.lerp(colour, 0.85 * strength))})
+            return Card(pieces=marked(*words(self.tokenizer, batch, shares)))
+        if _is_image(first := batch.tensors()[self.shown(batch)][0]):
+            return Card(images={"What is alike": png(spotlit(displayable([first])[0], shares))})
+        values = [f"{value:.4g} " for value in first.flatten()[:_NUMBERS].tolist()]
+        return Card(pieces=marked(values, shares.flatten()[:_NUMBERS]))
 
     def ids(self, batch: Batch) -> Tensor | None:
         """The first example's real tokens, if it is a text that can be read."""
-        whole = (t for t in batch.tensors() if t.ndim == 2 and not t.is_floating_point())
-        ids, mask = batch.keywords.get("input_ids", next(whole, None)), mask_of(batch)
-        if ids is None or self.tokenizer is None:
+        if (place := token_input(batch)) is None or self.tokenizer is None:
             return None
+        ids, mask = batch.tensors()[place], mask_of(batch)
         return (ids[0] if mask is None else ids[0][mask[0]]).cpu()
 
     def text(self, ids: Tensor) -> str:
@@ -118,22 +114,12 @@ class Examples:
         plain = [place for place, token in enumerate(tokens) if token not in special] or [0, -1]
         return self.tokenizer.decode(tokens[plain[0] : plain[-1] + 1])
 
-    def pieces(self, ids: Tensor) -> list[str]:
-        """What each token adds to the text. A character of several tokens belongs to the last."""
-        tokens, pieces = ids.tolist(), []
-        for end in range(1, len(tokens) + 1):
-            start = max(0, end - 1 - _CONTEXT)
-            before, after = (self.tokenizer.decode(tokens[start:e]) for e in (end - 1, end))
-            before, after = before.rstrip("\ufffd"), after.rstrip("\ufffd")
-            pieces.append(after[shared(before, after) :])
-        return pieces
-
     def placed(self, batch: Batch) -> list[str]:
-        """The `pieces` of the first example by position. Padding has an empty one."""
+        """What each token of the first example adds to its text. Padding has an empty one."""
         ids, mask = self.ids(batch), mask_of(batch)
-        pieces = [] if ids is None else self.pieces(ids)[::-1]
-        real = [True] * len(pieces) if mask is None else mask[0].tolist()
-        return [pieces.pop() if each else "" for each in real]
+        found = [] if ids is None else pieces(self.tokenizer, ids)[::-1]
+        real = [True] * len(found) if mask is None else mask[0].tolist()
+        return [found.pop() if each else "" for each in real]
 
     def label(self, label: Tensor) -> str:
         """A class's name, the names of tags or of the flags that are set, an answer, or numbers."""
@@ -176,9 +162,8 @@ def shared(a: Sequence, b: Sequence) -> int:
 
 
 def _is_image(example: Tensor) -> bool:
-    if example.ndim == 1:  # a short square row is more likely a table's
-        square = math.isqrt(len(example)) ** 2 == len(example)
-        return example.is_floating_point() and square and len(example) >= 784
+    if example.ndim == 1:
+        return is_image(example)
     try:
         return min(channels_last(example).shape[:2]) > 3
     except InputError:

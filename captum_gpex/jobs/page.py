@@ -24,6 +24,7 @@ class Card:
         pieces: Its text, each part with how strongly it is marked, from −1 to 1.
         images: Base64 PNG files, by caption.
         facts: Its label and the like, by name.
+        query: What it is compared with, as marked for this example.
     """
 
     index: int | None = None
@@ -31,6 +32,7 @@ class Card:
     pieces: list[tuple[str, float]] = field(default_factory=list)
     images: dict[str, str] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
+    query: Card | None = None
 
     @property
     def text(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..engine import Queries, TopK
 from ..explainers.base import Explainer
 from ..gpex.explainer import GPEX
-from ..gpex.similarity_map import SimilarityMap
+from ..gpex.similarity_map import SimilarityMap, both_sides
 from ..problem import Batch, Problem, integer, output_ends
 from .examples import Classes, Examples
 from .labels import is_language
@@ -30,6 +30,7 @@ class Explanations(Result):
         neighbors: Likewise, for GPEX.
         variance: For GPEX, each query's posterior variance at its largest output.
         maps: For GPEX, by query, what makes it like each neighbour: (k, *its first input's shape).
+        neighbor_maps: For GPEX, by query and neighbour, what makes that like the query.
     """
 
     predictions: list[Tensor]
@@ -41,6 +42,7 @@ class Explanations(Result):
     neighbors: TopK | None = None
     variance: Tensor | None = None
     maps: list[Tensor] | None = None
+    neighbor_maps: list[list[Tensor]] | None = None
 
     def _page(self, limit: int) -> Page:
         examples, groups = self._examples, []
@@ -50,19 +52,24 @@ class Explanations(Result):
             if self.variance is not None:
                 card.facts["variance"] = f"{self.variance[row]:.3g}"
             groups.append(Group("", [card], f"Query {row}"))
-            lists = self.proponents, self.opponents, self.neighbors
-            for title, found in zip(("Proponents", "Opponents", "Neighbours"), lists):
-                if found is not None:
-                    cards = examples.cards(found[0][row, :limit], found[1][row])
-                    groups.append(Group(title, cards))
-            if self.maps and self.neighbors:
-                pairs = zip(self.neighbors.indices[row, :limit].tolist(), self.maps[row])
-                cards = [replace(examples.mapped(query, own), index=index) for index, own in pairs]
-                if any(card.images or card.pieces for card in cards):
-                    groups.append(Group("What makes the query like each neighbour", cards))
-        aim = "its label" if self._queries[0].labelled else "its prediction"
+            for title, found in ("Proponents", self.proponents), ("Opponents", self.opponents):
+                groups.append(Group(title, examples.cards(found[0][row, :limit], found[1][row])))
+            if self.neighbors is not None:
+                title = "Neighbours, with what makes each pair alike"
+                groups.append(Group(title, self._pairs(row, limit)))
+        aim = "its label" if _by_label(examples.problem, self._queries[0]) else "its prediction"
         summary = f"For each query, proponents support {aim} and opponents speak against it."
         return Page("Explanations", summary, groups)
+
+    def _pairs(self, row: int, limit: int) -> list[Card]:
+        """One query's neighbours, each marked, and with the query as marked for it."""
+        examples, found = self._examples, cast(TopK, self.neighbors)
+        cards = examples.cards(found[0][row, :limit], found[1][row])
+        for card, *maps in zip(cards, *(cast(list, m)[row] for m in (self.maps, self.neighbor_maps))):
+            sides = self._queries[row], examples.read(cast(int, card.index))
+            card.query, own = map(examples.mapped, sides, maps)
+            card.pieces, card.images = own.pieces, card.images | own.images
+        return cards
 
 
 def report(
@@ -89,7 +96,7 @@ def report(
         batches = Queries(problem, inputs, labelled=None).batches(problem.train.batch_size)
         queries = [one for batch in batches for one in batch.split(1)]
         predictions, facts = zip(*(_prediction(problem, examples, one) for one in queries))
-    call = explainer.influence if queries[0].labelled else explainer.attribute
+    call = explainer.influence if _by_label(problem, queries[0]) else explainer.attribute
     both = [
         _on_cpu(call(inputs, k=k, proponents=side, show_progress=show_progress))
         for side in (True, False)
@@ -97,24 +104,24 @@ def report(
     found = Explanations(list(predictions), both[0], both[1], queries, list(facts), examples)
     if not isinstance(explainer, GPEX):
         return found
-    neighbors, posterior = _on_cpu(explainer.neighbors(inputs, k)), explainer.posterior(inputs)
-    variance = posterior.variance.gather(1, posterior.mean.argmax(1, keepdim=True))[:, 0].cpu()
-    maps = [
-        torch.cat([_map(explainer, query, examples.read(index)) for index in row])
-        for query, row in zip(queries, neighbors.indices.tolist())
-    ]
-    return replace(found, neighbors=neighbors, variance=variance, maps=maps)
+    heads, explain = explainer._heads(inputs, None), SimilarityMap(explainer)
+    neighbors = _on_cpu(explainer.neighbors(inputs, k, heads))
+    variance = explainer.posterior(inputs).variance.cpu()[range(len(heads)), heads]
+    maps, others = [], []
+    for query, head, indices in zip(queries, heads, neighbors.indices.tolist()):
+        batches = [*map(examples.read, indices)]
+        own, theirs = both_sides(explain, query, batches, head)
+        maps.append(torch.stack([each[examples.shown(query)] for each in own]))
+        others.append([each[examples.shown(batch)] for each, batch in zip(theirs, batches)])
+    return replace(found, neighbors=neighbors, variance=variance, maps=maps, neighbor_maps=others)
+
+
+def _by_label(problem: Problem, query: Batch) -> bool:
+    return query.labelled and not problem.network.next_only
 
 
 def _on_cpu(found: Any) -> TopK:
     return TopK(*(each.cpu() for each in found))
-
-
-def _map(gpex: GPEX, query: Batch, neighbor: Batch) -> Tensor:
-    inputs = [batch.kwargs or batch.inputs for batch in (query, neighbor)]
-    found = SimilarityMap(gpex).attribute(*inputs)
-    first = found.get("input_ids") if isinstance(found, dict) else None
-    return (Batch((found,)).tensors()[0] if first is None else first).cpu()
 
 
 def _prediction(

@@ -55,12 +55,13 @@ class Network:
         keyword: The name under which the model takes labels.
         feeds: Whether every pass gives it the labels.
         decodes: Whether it makes a decoder's input of labels that are tokens.
+        next_only: Whether the outputs are a language model's at the last real token alone.
     """
 
     overwrites, channels_last, leaks, _ndim = True, False, True, 0
     readout: Any = None
     offset: Tensor | None = None
-    keyword, feeds = "labels", False
+    keyword, feeds, next_only = "labels", False, False
 
     def __init__(
         self,
@@ -102,7 +103,7 @@ class Network:
 
     def at(self, weights: Weights) -> Network:
         """The same model at other values of these parameters and buffers."""
-        other = Network(self.given, self.layer, weights, singles=self.singles)
+        other = type(self)(self.given, self.layer, weights, singles=self.singles)
         for name in _FOUND:
             setattr(other, name, getattr(self, name))
         return other

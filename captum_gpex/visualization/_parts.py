@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from ..errors import InputError
-from ..problem import TrainSet
+from ..problem import Network, TrainSet
 
 type Classes = Sequence[str] | Mapping[int, str] | None
 type Found = tuple[Tensor, Tensor]  # (indices, scores), as `neighbors` and any call with `k` return
@@ -56,6 +56,12 @@ def label_text(label: Any, classes: Classes) -> str:
     return ", ".join(shown + ["…"] * (len(values) > 3))
 
 
+def names_of(network: Network, classes: Classes) -> Classes:
+    """The labels' names: as given, or else those in the model's configuration."""
+    named = getattr(network.config, "id2label", None)
+    return named if classes is None and named and named.get(0) != "LABEL_0" else classes
+
+
 def read_images(train: TrainSet, indices: Tensor, classes: Classes) -> tuple[list, list[str]]:
     """The training examples' first inputs, and their labels as text."""
     batches = [train.read(index[None]) for index in indices.flatten()]
@@ -73,6 +79,15 @@ def displayable(
     if low < -0.01 or high > 1.01:
         shown = [(image - low) / (high - low).clamp_min(1e-12) for image in shown]
     return [image.clamp(0, 1).expand(-1, -1, 3) for image in shown]
+
+
+def spotlit(image: Tensor, shares: Tensor) -> Tensor:
+    """A displayable image, clear where its map is high and faded where that is at its median."""
+    heat = channels_last(shares).sum(2, keepdim=True).float()
+    low, high = heat.quantile(torch.tensor([0.5, 0.97]))
+    high = high if high > low else heat.max()
+    clear = ((heat - low) / (high - low)).nan_to_num(0).clamp(0, 1).sqrt()
+    return (0.8 + 0.15 * image.mean(2, keepdim=True)).lerp(image, clear)
 
 
 def channels_last(image: Tensor) -> Tensor:
