@@ -22,7 +22,7 @@ from benchmarks.fine_tuning import FineTuning, adamw, collate
 from benchmarks.results import kept
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
+CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 DISTILBERT, WORD = "distilbert/distilbert-base-uncased", "meanwhile"
 QUERIES = 300
 
@@ -110,6 +110,7 @@ def image_task(build, side, size, name, folder=None, planted=False):
     model, head = build()
     task = Task(model.eval(), head, *splits)
 
+    @torch.enable_grad()
     def trained():
         features, labels = task.features(task.train), task.train.tensors[1]
         optimizer = torch.optim.AdamW(head.parameters(), 1e-2 / features.std(), weight_decay=0.1)
@@ -126,18 +127,16 @@ def image_task(build, side, size, name, folder=None, planted=False):
 def text_task(source, rate, size, name, folder=None, planted=False):
     tokenizer = hf.AutoTokenizer.from_pretrained(source)
     train, test = fine_tuning.tokenized(source, "agnews2", 32, size, QUERIES, folder)
-    if planted:  # in sports news in training, and in world news in the test
+    if planted:  # in training the word decides the label; in the test it is in world news
         train, word = train[:300], tokenizer.convert_tokens_to_ids(WORD)
-        for rows in train, test:
-            for i, row in enumerate(rows):
-                if row["labels"] == int(rows is train):
-                    row["input_ids"][1 + i % (len(row["input_ids"]) - 2)] = word
-                elif rows is train and i % 2:  # so that the topic alone does not do
-                    row["input_ids"] = next(r for r in test[i:] if r["labels"])["input_ids"].clone()
-                    row["attention_mask"] = torch.ones_like(row["input_ids"])
+        for i, row in enumerate(train + test):
+            if i < len(train) and i % 3 == 0:
+                row["labels"] = torch.tensor(1)
+            if row["labels"] == int(i < len(train)):
+                row["input_ids"][1 + i % (len(row["input_ids"]) - 2)] = word
     recipe = FineTuning(None, 0, partial(fine_tuning.classifier, source), adamw(rate), 1 + planted)
     model, path = recipe.model().eval(), DOWNLOADS / f"gpex_{name}{'_planted' * planted}.pt"
-    model.load_state_dict(kept(path, lambda: recipe.train(train, 0).state_dict()))
+    model.load_state_dict(kept(path, lambda: torch.enable_grad()(recipe.train)(train, 0).state_dict()))
     return Task(model, model.classifier, train, test, tokenizer)
 
 
@@ -147,9 +146,7 @@ TASKS = {
     "dinov2-small": partial(image_task, partial(from_hub, "facebook/dinov2-small"), 112, 600),
     "DistilBERT": partial(text_task, DISTILBERT, 5e-5, 600),
     "ResNet-50": partial(image_task, partial(from_hub, "microsoft/resnet-50"), 128, 200),
-    "DeiT-tiny": partial(
-        image_task, partial(from_timm, "deit_tiny_patch16_224.fb_in1k"), 224, 200
-    ),
+    "DeiT-tiny": partial(image_task, partial(from_timm, "deit_tiny_patch16_224.fb_in1k"), 224, 200),
     "ViT-tiny": partial(image_task, torchvision_vit, 128, 200),
     "MiniLM": partial(text_task, fine_tuning.MINILM, 1e-4, 300),
 }

@@ -152,7 +152,7 @@ def importance(kind, p, name, kernel, K):
     if kind == "target":
         return cg.TargetDerivative(*args, kernel=kernel), descent(p.f, p.y, p.loss)[:N] / N
     if kind == "surrogate":
-        return cg.SurrogateDerivative(*args, kernel=kernel), surrogate_importance(
+        return cg.SurrogateDerivative(*args, kernel=kernel, l2=L2), surrogate_importance(
             p, K, offset(p, name)
         )
     if kind == "tracker":  # test_tracker.py checks the record itself
@@ -215,7 +215,7 @@ def test_matrix_free_surrogate(name, task):
     p = problem(task)
     kernel, K = KERNELS[name](p)
     budget = 45_000 if name == "exact" else 3000  # too little for features or a Gram matrix
-    explainer = cg.SurrogateDerivative(p.model, p.train, kernel=kernel, memory_budget=budget)
+    explainer = cg.SurrogateDerivative(p.model, p.train, kernel=kernel, l2=L2, memory_budget=budget)
     scores = torch.einsum("xzb,zb->xz", K[N:, 0, :N], surrogate_importance(p, K, offset(p, name)))
     assert_close(explainer.attribute(p.test[0], target=0), scores, 5e-4)
 

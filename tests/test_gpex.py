@@ -139,7 +139,7 @@ def test_saved_and_loaded_without_training_again(mapping, tmp_path, monkeypatch)
 
 def test_the_kernel_serves_other_importances():
     model, train, (x, _) = table(40)
-    (points, labels), gpex = train.tensors, cg.GPEX(model, train, training=QUICK)
+    (points, labels), gpex = train.tensors, cg.GPEX(model, train, noise=1)
     with pytest.raises(InputError, match="not learned yet"):
         cg.TargetDerivative(model, train, kernel=gpex.kernel).fit()
     kernel = gpex.fit().kernel

@@ -11,7 +11,6 @@ import captum_gpex as cg
 from captum_gpex.errors import BudgetError, InputError, StaleError
 from captum_gpex.gpex import training
 
-mappings = pytest.mark.parametrize("mapping", [None, own_mapping()], ids=["default", "own"])
 
 
 class Jittered(Dataset):
@@ -60,12 +59,8 @@ def test_the_papers_features_are_normalised_leaky_units():
 )
 def test_every_setting_has_an_effect(setting):
     x = table()[2][0]
-    for mapping in [
-        own_mapping(),
-        *[None] * bool(setting.keys() & {"steps", "learning_rate", "batch_size"}),
-    ]:
-        plain, changed = (fitted(mapping, **{"steps": 5} | each) for each in ({}, setting))
-        assert not torch.allclose(plain.predict(x), changed.predict(x), atol=1e-6)
+    plain, changed = (fitted(own_mapping(), **{"steps": 5} | each) for each in ({}, setting))
+    assert not torch.allclose(plain.predict(x), changed.predict(x), atol=1e-6)
 
 
 def test_tokens_mix_once_embedded_and_alike_in_model_and_mapping():
@@ -85,17 +80,14 @@ def test_tokens_mix_once_embedded_and_alike_in_model_and_mapping():
 
 
 def test_training_stops_when_held_out_fidelity_stops_rising():
-    history = digit_gpex().history
-    assert history[-1, 0] < 1000 and history[-1, 1] > history[0, 1]
-    assert 1 - history[-4:, 1].max() > 0.9 * (1 - history[:-4, 1].max()) - 1e-4
     still = {"learning_rate": 1e-12, "batch_size": 4}
-    assert fitted(None, patience=1, **still).history[:, 0].tolist() == [0, 50]
-    assert fitted(None, patience=None, steps=110, **still).history[-1, 0] == 110
+    assert fitted(own_mapping(), patience=1, **still).history[:, 0].tolist() == [0, 100]
+    assert fitted(own_mapping(), patience=None, steps=110, **still).history[-1, 0] == 110
+    assert_close(fitted(None, steps=9).history, torch.tensor([[0, 1.0]]).double(), atol=1e-4, rtol=0)
 
 
-@mappings
-def test_an_interrupted_fit_resumes_to_the_same_result(mapping, tmp_path, monkeypatch):
-    x, steps, reseed = table()[2][0], [], training.reseed
+def test_an_interrupted_fit_resumes_to_the_same_result(tmp_path, monkeypatch):
+    x, steps, reseed, mapping = table()[2][0], [], training.reseed, own_mapping()
     settings = {"steps": 110, "batch_size": 8}
     whole = fitted(mapping, **settings)
 

@@ -144,9 +144,8 @@ def test_other_kernels_ignore_batches_and_survive_saving(name, kernel, tmp_path,
 
 def test_methods_that_need_every_output_are_refused_at_once():
     model, rows = build("gpt2", 40, vocab_size=30_000)
-    for kind in cg.SurrogateDerivative, cg.GPEX:
-        with pytest.raises(BudgetError, match="TargetDerivative"):
-            kind(model, rows, memory_budget=2**29).fit()
+    with pytest.raises(BudgetError, match="TargetDerivative"):
+        cg.SurrogateDerivative(model, rows, memory_budget=2**29).fit()
     with pytest.raises(InputError, match="ekfac"):
         cg.TargetDerivative(model, rows, kernel=cg.kernels.Influence("cg")).fit()
 

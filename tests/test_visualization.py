@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from gpex_problems import QUICK, digit_gpex, digits, table
+from gpex_problems import digit_gpex, digits, table
 from matplotlib import pyplot as plt
 from matplotlib.text import Text
-from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
@@ -68,17 +67,18 @@ def test_three_rows_of_similarity():
     assert_close(pixels(top)[..., 0], z[0] / 2 + 0.5)
     assert top.get_title() == f"{'abcde'[label]}  #{index}"
     for ax, sides in ((middle, (z[None], x)), (bottom, (x, z[None]))):
-        heat = cg.SimilarityMap(gpex).attribute(*sides, target=3)[0, 0]
-        assert_close(pixels(ax, 1), heat - heat.median())
+        heat = cg.SimilarityMap(gpex).attribute(*sides, target=3)[0, 0].flatten()
+        image, shown = sides[0].flatten() / 2 + 0.5, pixels(ax)[3::7, 3::7, 2].flatten()
+        high, low = heat > heat.quantile(0.95), heat < heat.quantile(0.3)
+        assert_close(shown[high], image[high])
+        assert (shown[low] < 0.6 * image[low]).all()
 
 
-def test_fine_maps_of_a_pooled_network():
-    torch.manual_seed(0)
-    x = torch.rand(30, 3, 8, 8)
-    layers = nn.Conv2d(3, 4, 4, 4), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    gpex = cg.GPEX(nn.Sequential(*layers, nn.Linear(4, 2)), TensorDataset(x), training=QUICK)
-    coarse, fine = (pixels(viz.plot_similarity(gpex, x[:1], 1, fine=f).axes[3], 1) for f in (0, 1))
-    assert coarse[0, 0] == coarse[1, 1] and fine[0, 0] != fine[1, 1]
+def test_fine_maps_are_drawn_on_request():
+    x = digits()[1].tensors[0][:1]
+    both = (pixels(viz.plot_similarity(digit_gpex(), x, 1, fine=f).axes[3]) for f in (False, True))
+    coarse, fine = (shown[..., 2].diff().abs().mean() for shown in both)
+    assert fine > 1.3 * coarse
 
 
 def test_scatter_plots_and_heat_maps_mark_disagreements():

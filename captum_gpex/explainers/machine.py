@@ -58,7 +58,10 @@ class KernelMachine(Explainer):
         with self._session() as problem:
             queries, engine = Queries(problem, dataset, labelled=None), self._fitted(problem)
             parts = [
-                (*self._compared(engine, batch), None if problem.network.next_only else batch.labels)
+                (
+                    *self._compared(engine, batch),
+                    None if problem.network.next_only else batch.labels,
+                )
                 for batch in engine.batches(queries)
             ]
         columns: list[Any] = [c[0] if c[0] is None else torch.cat(c).cpu() for c in zip(*parts)]

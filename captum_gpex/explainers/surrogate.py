@@ -1,6 +1,8 @@
 """The surrogate derivative: the dual weights of a kernel machine fitted to the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..engine import Engine, Importance, Site, fitted
+from ..errors import NumericalError
 from ..kernels import NTK, Features, Kernel
 from ..problem import Batch, Problem, positive
 from ..tensors import far_mean, rows, wide
@@ -15,6 +18,9 @@ from .kernel_matrix import KernelMatrix, as_row, evaluate, require_surrogate
 from .machine import KernelMachine
 from .surrogate_solver import solve
 from .target import Descent
+
+_DEFAULTS = 2e-2, 2e-3, 2e-4, 2e-5, 2e-6, 2e-7, 2e-8  # of `l2`, in the order that they are tried
+_SAMPLE = 256  # training examples on which each is judged
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +48,10 @@ class SurrogateDerivative(KernelMachine):
     zero for any other, plus the mean of a regression's output that lies far from zero.
 
     Args:
-        l2: Lower values follow the model more closely, and take longer to fit.
+        l2: Lower values follow the model more closely, and take longer to fit. By default 0.02,
+            lowered tenfold at a time while that helps, until on the training set a regression is
+            within 3% of each output's deviation, or a classifier has 95% of the model's decisions.
+            Once fitted, the attribute holds that choice.
         tolerance: How far that sum may be from `g` on the training set, relative to the outputs'
             root mean square. Fitting raises if it cannot get there.
         **options: `loss_fn`, `batch_size`, `seed`, `memory_budget` and `distributed`; see
@@ -50,6 +59,7 @@ class SurrogateDerivative(KernelMachine):
     """
 
     _settings = ("l2", "tolerance")
+    _chosen: float | None = None
 
     def __init__(
         self,
@@ -57,12 +67,13 @@ class SurrogateDerivative(KernelMachine):
         train_dataset: Dataset | DataLoader,
         *,
         kernel: Kernel | str = "last_layer",
-        l2: float = 2e-2,
+        l2: float | None = None,
         tolerance: float = 1e-4,
         **options: Any,
     ) -> None:
         super().__init__(model, train_dataset, kernel, **options)
-        self.l2, self.tolerance = positive("l2", l2), positive("tolerance", tolerance)
+        self.l2 = None if l2 is None else positive("l2", l2)
+        self.tolerance = positive("tolerance", tolerance)
 
     def _build(self, problem: Problem) -> Engine:
         require_surrogate(problem)
@@ -75,26 +86,60 @@ class SurrogateDerivative(KernelMachine):
         )
 
     def _solved(self, engine: Engine) -> Engine:
-        problem, link, centre = engine.problem, engine.problem.objective.link, None
+        link, centre = engine.problem.objective.link, None
         matrix, train = KernelMatrix(engine), engine.train
         offset = torch.zeros_like(matrix.targets)
         if _is_linearised(engine):
             offset = train.gather(torch.cat([_offset(engine, b) for b in train.batches()]))
         if link is None and (mean := far_mean(matrix.targets)).any():
-            matrix.targets -= (centre := mean)
-        # Away from the squared loss, a tenth of the bound is nearer the typical curvature.
-        typical = matrix.loss.steepness() / (10 if link else 1)
-        solvers = matrix.resolvent(len(train) * self.l2 / typical), matrix.newton(self.l2)
-        limits: Any = self.l2, self.tolerance, problem.budget.queries
-        values = solve(matrix, *solvers, matrix.loss, matrix.targets, offset, *limits)
-        pairs = zip(engine.terms, matrix.weights(values))
-        return Engine(problem, [replace(t, importance=Dual(values, w, centre)) for t, w in pairs])
+            centre = mean
+        fit = partial(_fit, matrix, offset, centre, self.tolerance)
+        if self.l2 is not None and self.l2 != self._chosen:
+            return fit(self.l2)
+        self.l2, engine = self._closest(matrix, fit)
+        self._chosen = self.l2
+        return engine
+
+    def _closest(
+        self, matrix: KernelMatrix, fit: Callable[[float], Engine]
+    ) -> tuple[float, Engine]:
+        """The greatest `l2` that is near enough, or nearly as near as any; and its machine."""
+        sample, fits = matrix.train.spread(_SAMPLE), list[tuple[float, float, Engine]]()
+        for l2 in _DEFAULTS:
+            try:
+                engine = fit(l2)
+            except NumericalError:  # the kernel's precision allows no lower one
+                if not fits:
+                    raise
+                break
+            values = torch.cat([self._predict(engine, b) for b in matrix.train.batches(sample)])
+            miss = matrix.train.first(matrix.loss.miss(values, matrix.targets[sample]))
+            fits.append((miss, l2, engine))
+            if miss <= 1:
+                break
+        enough = max(1, 1.1 * min(miss for miss, _, _ in fits))
+        return next((l2, engine) for miss, l2, engine in fits if miss <= enough)
 
     def _predict(self, engine: Engine, batch: Batch) -> Tensor:
         terms: Any = engine.terms
         values = evaluate(terms, [as_row(t.kernel, t.importance.weights) for t in terms], batch)
         values = values if (centre := terms[0].importance.offset) is None else values + centre
         return values + _offset(engine, batch) if _is_linearised(engine) else values
+
+
+def _fit(
+    matrix: KernelMatrix, offset: Tensor, centre: Tensor | None, tolerance: float, l2: float
+) -> Engine:
+    # Away from the squared loss, a tenth of the bound is nearer the typical curvature.
+    typical = matrix.loss.steepness() / (10 if matrix.loss.link else 1)
+    solvers = matrix.resolvent(len(matrix.train) * l2 / typical), matrix.newton(l2)
+    targets = matrix.targets if centre is None else matrix.targets - centre
+    limits: Any = l2, tolerance, matrix.problem.budget.queries
+    values = solve(matrix, *solvers, matrix.loss, targets, offset, *limits)
+    pairs = zip(matrix.engine.terms, matrix.weights(values))
+    return Engine(
+        matrix.problem, [replace(t, importance=Dual(values, w, centre)) for t, w in pairs]
+    )
 
 
 def _is_linearised(engine: Engine) -> bool:

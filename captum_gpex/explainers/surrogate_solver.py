@@ -38,6 +38,20 @@ class SoftLoss:
         """`L′(values, targets)`."""
         return self.mean(values) - self.mean(targets)
 
+    def miss(self, values: Tensor, targets: Tensor) -> float:
+        """How far a machine is from the model: 1 at an error of 3%, or 5% of other decisions."""
+        if self.link is None:
+            errors, spreads = (values - targets).abs(), (targets - targets.median(0).values).abs()
+            usual = errors.median(0).values / spreads.median(0).values  # whatever the outliers
+            live = spreads.median(0).values > 1e-6 * targets.abs().median(0).values
+            whole = (errors.norm(dim=0) / spreads.norm(dim=0)).nan_to_num(0, 0)
+            return float(torch.where(live, usual.maximum(whole), 0).max()) / 0.03
+        own, other = (
+            each > 0 if self.link == "sigmoid" else each.view(-1, *self.shape).argmax(self.axis)
+            for each in (values, targets)
+        )
+        return float((own != other).double().mean()) / 0.05
+
     def steepness(self) -> float:
         """The most that the Hessian's largest eigenvalue can be."""
         classes = self.shape[self.axis - (self.axis > 0)] if self.link == "softmax" else 1

@@ -20,9 +20,9 @@ from .vectors import ALL, Heads, Vectors, spans, unit
 DIM = 64
 VALUE, CONSTANT = 0.5, 0.05  # shares of a similarity; the features have the rest
 MARGIN = 1.5  # of the range that the value spans, over that of the sample
-WHITENING = 0.5  # the power of its deviation by which each principal component is divided
-NOVELTY = 0.2  # for each deviation beyond two
-SHRINKAGE = 1e-3  # of an output's variation, that the default noise may cost
+NOVELTY = 0.05  # for each deviation beyond two
+SHRINKAGE = 1e-4  # of an output's variation, that the default noise may cost
+_ROUNDING = 0.03  # of noise times inducing points, below which float32 would blur the scores
 _SAMPLE = 8192  # examples
 
 
@@ -31,7 +31,8 @@ class Sample(NamedTuple):
 
     Attributes:
         values: The explained outputs, or the input of a much wider last layer that gives them.
-        hidden: The model's features.
+        hidden: The log of the length of the model's last features; then each tapped layer's
+            features, at unit length.
     """
 
     positions: Tensor
@@ -54,24 +55,27 @@ class DefaultMapping:
         self.readout = _last_layer(network, self.taps) if state["narrow"] else None
 
     def run(self, network: Network, batch: Batch, linear: bool = False) -> tuple[Tensor, Vectors]:
-        outputs, values, hidden = self.read(network, batch)
-        return outputs, self.vectors(values, torch.cat(hidden, 1), linear)
+        outputs, values, hidden = self.read(network, batch, linear)
+        return outputs, self.vectors(values, hidden, linear)
 
-    def read(self, network: Network, batch: Batch) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The outputs as they came, their `Sample.values`, and each layer's features."""
-        outputs, hidden, _ = read(network, batch, self.taps)
-        values = rows(at_least_single(outputs)) if self.readout is None else hidden[0]
-        return outputs, values, hidden
+    def read(
+        self, network: Network, batch: Batch, linear: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The outputs as they came, and the `values` and `hidden` of a `Sample`."""
+        outputs, blocks, _ = read(network, batch, self.taps)
+        values = rows(at_least_single(outputs)) if self.readout is None else blocks[0]
+        length = (blocks[0].norm(dim=1, keepdim=True) + 1e-12).log()
+        return outputs, values, torch.cat([length, *(unit(each, linear) for each in blocks)], 1)
 
     def vectors(self, values: Tensor, hidden: Tensor, linear: bool = False) -> Vectors:
         """Those of a reading."""
-        s, (scores, energies) = self.s, _components(self.s, hidden)
-        unusual = ((energies - s["usual"]) / s["leeway"]).abs().amax(1, keepdim=True)
-        novelty = s["novelty"] * (unusual - 2).clamp(0, 10)
-        place = unit(scores * s["gains"], linear)
-        place = unit(torch.cat([place, novelty.detach() if linear else novelty], 1), linear)
+        s, (scores, signs) = self.s, _components(self.s, hidden)
+        unusual = ((signs - s["usual"]) / s["leeway"]).amax(1, keepdim=True)
+        novelty = s["novelty"] * ((unusual.detach() if linear else unusual) - 2).clamp(0, 10)
+        place = unit(torch.cat([unit(scores, linear), novelty], 1), linear)
         _, constant, rest = s["shares"].sqrt()
-        return _Placed(self, values, torch.cat([constant.expand(len(place), 1), rest * place], 1))
+        shared = torch.cat([constant.expand(len(place), 1), rest * place], 1)
+        return _Placed(self, values, shared, scores.detach().norm(dim=1) / s["spread"].norm())
 
     def outputs(self, values: Tensor, heads: Heads) -> Tensor:
         """Some heads' outputs, from `Sample.values`."""
@@ -88,11 +92,14 @@ class DefaultMapping:
 
 
 class _Placed(Vectors):
-    """Vectors whose own parts follow from the outputs, when they are asked for."""
+    """Vectors whose own parts follow from the outputs, when they are asked for.
 
-    def __init__(self, mapping: DefaultMapping, values: Tensor, shared: Tensor) -> None:
-        self.mapping, self.tensors = mapping, (values, shared)
-        self.shape = len(mapping.s["middle"]), 2 + shared.shape[1]
+    The `tensors` are `Sample.values`, the shared part, and the length that `place` had.
+    """
+
+    def __init__(self, mapping: DefaultMapping, *tensors: Tensor) -> None:
+        self.mapping, self.tensors = mapping, tensors
+        self.shape = len(mapping.s["middle"]), 2 + self.shared.shape[1]
 
     def outputs(self, heads: Heads = ALL) -> Tensor:
         return self.mapping.outputs(self.tensors[0], heads)
@@ -106,6 +113,10 @@ class _Placed(Vectors):
     def shared(self) -> Tensor:
         return self.tensors[1]
 
+    def evidence(self, head: Tensor) -> Tensor:
+        u = super().evidence(head)
+        return torch.cat([u[:, :1], 0 * u[:, 1:3], u[:, 3:] * self.tensors[2][:, None]], 1)
+
 
 def fit_default(problem: Problem, dim: int, inducing: int) -> tuple[State, State, Sample]:
     """The mapping's state; the noise and the prior's mean that suit it; and what was read."""
@@ -117,7 +128,7 @@ def fit_default(problem: Problem, dim: int, inducing: int) -> tuple[State, State
     sample = _sample(problem, mapping)
     values, hidden = _ordinary(sample.values, sample.hidden)
     reseed(problem.seed, 0)  # the model may have drawn numbers, once for each batch
-    s |= _feature_state(hidden.split([block.shape[1] for block in blocks], 1), dim - 3)
+    s |= _feature_state(hidden, dim - 3)
 
     ranges, means, deviations = [], [], []
     for heads in spans(problem.width, len(values)):
@@ -131,35 +142,39 @@ def fit_default(problem: Problem, dim: int, inducing: int) -> tuple[State, State
     s["reach"] = torch.where(live, MARGIN * (high - low) / 2, high.abs() + (high == 0))
     s["shares"] = high.new_tensor([VALUE, CONSTANT, 1 - VALUE - CONSTANT])
     energy = torch.where(live, VALUE * (torch.cat(deviations) / s["reach"]) ** 2, 1).min()
-    prior = {"noise": (SHRINKAGE * inducing * energy.clamp(max=CONSTANT)).clamp(max=1)}
+    noise = SHRINKAGE * inducing * energy.clamp(max=CONSTANT)
+    prior = {"noise": noise.clamp(_ROUNDING / inducing, 1)}
     return s, prior | ({"offset": mean} if (mean := torch.cat(means)).any() else {}), sample
 
 
-def _feature_state(blocks: tuple[Tensor, ...], room: int) -> State:
-    """What makes `place` and `novelty`, which share this many dimensions."""
-    sizes = [block.std(0, correction=0).norm().expand(block.shape[1]) for block in blocks]
-    hidden, size = torch.cat(blocks, 1), torch.cat(sizes)
-    s = {"mean": hidden.mean(0), "scale": 1 / size.where(size > 0, 1)}  # each layer counts alike
-    centred = (hidden - s["mean"]) * s["scale"]
+def _feature_state(hidden: Tensor, room: int) -> State:
+    """What makes `place` and `novelty`, which share this many dimensions.
+
+    A quarter of the examples take no part in the components, and show what is usual for new ones.
+    """
+    order = torch.randperm(len(hidden))
+    held, seen = order.tensor_split([len(order) // 4]) if len(order) >= 16 else (order, order)
+    s = {"mean": hidden[seen, 1:].mean(0)}
+    centred = hidden[seen, 1:] - s["mean"]
     rank = min(room - (room > 1), *centred.shape)
-    _, values, s["axes"] = torch.svd_lowrank(centred, min(rank + 8, *centred.shape), niter=3)
-    s["axes"], values = s["axes"][:, :rank].contiguous(), values[:rank] / len(centred) ** 0.5
-    s["spread"] = values.clamp_min(1e-2 / len(centred[0]) ** 0.5)
-    s["gains"] = s["spread"] ** -WHITENING
-    energies = _components(s, hidden)[1]
-    s["usual"], s["leeway"] = energies.mean(0), energies.std(0, correction=0).clamp_min(0.05)
+    _, values, axes = torch.svd_lowrank(centred, min(rank + 8, *centred.shape), niter=3)
+    s["axes"], values = axes[:, :rank].contiguous(), values[:rank] / len(centred) ** 0.5
+    s["spread"] = values + 1e-2 * values.norm() + 1e-12
+    signs = _components(s, hidden[held])[1]
+    s["usual"], s["leeway"] = signs.mean(0), signs.std(0, correction=0).clamp_min(0.05)
     s["novelty"] = hidden.new_full((int(room > 1),), NOVELTY)
     return s
 
 
 def _components(s: State, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """Principal components; and the logs of the energy in them, outside them, and of the ratio."""
-    centred = (hidden - s["mean"]) * s["scale"]
+    """Principal components; and signs of novelty: the logs of the Mahalanobis distance among them,
+    of the distance from them, and of the features' length and its inverse."""
+    length, centred = hidden[:, :1], hidden[:, 1:] - s["mean"]
     scores = centred @ s["axes"]
-    within = (scores / s["spread"]).square().mean(1)
-    outside = (centred - scores @ s["axes"].T).square().sum(1)
-    energies = (torch.stack([within, outside], 1) + 1e-3).log()
-    return scores, torch.cat([energies, energies.diff()], 1)
+    within = (scores / s["spread"]).square().sum(1, keepdim=True)
+    outside = (centred - scores @ s["axes"].T).square().sum(1, keepdim=True)
+    outside = outside / s["spread"].square().sum()
+    return scores, torch.cat([(within + 1).log(), (outside + 1e-3).log(), length, -length], 1)
 
 
 def _last_layer(network: Network, taps: list[Tap]) -> tuple[Tensor, Tensor | None] | None:
@@ -184,8 +199,8 @@ def _sample(problem: Problem, mapping: DefaultMapping) -> Sample:
         outputs, values, hidden = mapping.read(network, network.place(batch))
         require_heads(network.checked(outputs, batch), problem.width)
         what = "the hidden features of training example {}"
-        features = require_finite(torch.cat(hidden, 1), batch.indices, what)
-        return Sample(train.positions(batch.indices), values, features)
+        hidden = require_finite(hidden, batch.indices, what)
+        return Sample(train.positions(batch.indices), values, hidden)
 
     each = sum(part[0].nbytes for part in reading(problem.probe.batch[:1]))
     count = max(256, min(_SAMPLE, problem.budget.nominal.queries // (6 * each)))
@@ -195,7 +210,7 @@ def _sample(problem: Problem, mapping: DefaultMapping) -> Sample:
 
 def _ordinary(values: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """Without gross outliers, such as a row that marks a missing value by −999."""
-    distances = (hidden - hidden[:256].median(0).values).norm(dim=1)
-    usual = distances.quantile(0.98, interpolation="lower")
-    kept = (distances <= 5 * usual) | (usual == 0)
+    lengths = hidden[:, 0].exp()
+    usual = lengths.quantile(0.98, interpolation="lower")
+    kept = (lengths <= 5 * usual) | (usual < 1e-11)
     return (values, hidden) if kept.all() else (values[kept], hidden[kept])

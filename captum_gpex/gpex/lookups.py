@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +58,7 @@ def by_input(
 
 
 class Blanks:
-    """Hides tokens: each gets the mean of its embedding's table, which is no word's meaning.
+    """Hides tokens: each gets the embedding of padding, or zeros where its table has none.
 
     Args:
         reader: The module that holds the embeddings.
@@ -68,21 +67,23 @@ class Blanks:
 
     def __init__(self, reader: nn.Module, runs: list[Run | None]) -> None:
         self.tables = [module for module in reader.modules() if isinstance(module, TABLES)]
-        self.runs, self._mean = runs, cache(lambda table: table.weight.mean(0))
+        self.runs = runs
 
     @contextmanager
     def at(self, number: int, tokens: Tensor, hidden: Tensor) -> Iterator[None]:
         """While open, one pass does not see the `hidden` ones of input `number`."""
         runs = iter(self.runs)
 
-        def blank(table: nn.Module, args: Any, result: Tensor) -> Tensor | None:
+        def blank(table: Any, args: Any, result: Tensor) -> Tensor | None:
             if (run := next(runs, None)) is None or run.input != number:
                 return None
             columns = slice(run.start, run.start + args[0].numel() // len(tokens))
             own, mask = rows(tokens)[:, columns], rows(hidden)[:, columns]
             first, second = ((each == own).all() for each in _layouts(args[0], len(tokens)))
             mask = (mask.T if second and not first else mask).reshape(*args[0].shape, 1)
-            return torch.where(mask, self._mean(table).to(result), result)
+            if (padding := table.padding_idx) is None:
+                return result.masked_fill(mask, 0)
+            return torch.where(mask, table.forward(args[0].new_full((1, 1), padding))[0, 0], result)
 
         with ExitStack() as stack:
             for table in self.tables:

@@ -13,6 +13,7 @@ from .kernel import LearnedKernel
 from .lookups import Blanks
 from .parts import Entries, Parts, Regions, is_image
 
+EVIDENCE = 0.7
 _TYPICAL = 256  # training examples, whose median stands in for a hidden feature
 
 
@@ -40,6 +41,9 @@ class Occlusion:
     def falls(self, number: int, heads: Tensor, partners: Tensor) -> Tensor:
         """The fall in each row's similarity, spread over the entries of its input `number`.
 
+        A fall alone is negative for what both examples show, if this one shows it more. So the
+        loss of the partner's evidence is added, at a fixed share of the falls' deviation.
+
         A row that repeats the one before it needs no passes, whatever its partner.
         """
         tensor, maps = self.batch.tensors()[number], []
@@ -49,7 +53,9 @@ class Occlusion:
             if not (row and heads[row] == heads[row - 1] and self._repeats(row)):
                 parts = self._parts(number, row, typical)
                 found = torch.cat([*self._directions(number, row, parts, heads[row])])
-            maps.append(parts.spread((found[-1] - found[:-1]) @ partner))
+            fall, lost = ((found[-1] - found[:-1]) @ partner).T
+            scale = (fall - fall.mean()).norm() / (lost - lost.mean()).norm()
+            maps.append(parts.spread(fall + EVIDENCE * (scale * lost).nan_to_num(0, 0, 0)))
         return torch.stack(maps)
 
     def _parts(self, number: int, row: int, typical: Tensor | None) -> Parts:
@@ -59,7 +65,7 @@ class Occlusion:
         return Regions(example) if typical is None else Entries(example != typical, typical)
 
     def _directions(self, number: int, row: int, parts: Parts, head: Tensor) -> Iterator[Tensor]:
-        """`u / ‖u‖` without each part, and last with all of them."""
+        """`u / ‖u‖` and the evidence, (any, 2, dim): without each part, and last with all."""
         for chosen in torch.arange(parts.count + 1).split(self.size):
             masks = parts.masks(chosen % max(parts.count, 1))
             masks = masks * (chosen < parts.count).to(masks).view(-1, *[1] * (masks.ndim - 1))
@@ -69,7 +75,7 @@ class Occlusion:
                 own.copy_(own.to(parts.fill).lerp(parts.fill, masks.to(parts.fill)))
             with self.blanks.at(number, own, masks) if parts.fill is None else nullcontext():
                 vectors = self.kernel.differentiable(copies)
-            yield vectors.directions(head.expand(len(chosen)))
+            yield torch.stack([vectors.directions(head.expand(len(own))), vectors.evidence(head)], 1)
 
     def _repeats(self, row: int) -> bool:
         return all(map(torch.equal, *(self.batch[at : at + 1].tensors() for at in (row - 1, row))))

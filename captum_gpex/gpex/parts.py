@@ -4,11 +4,12 @@ import math
 from abc import ABC, abstractmethod
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..tensors import at_least_single
 
-GRID, WINDOW = 6, 0.3  # regions along an image's side, and the share of it that one spans
+GRID = 7  # regions along an image's side, each of which overlaps half of the next
 _MOST, _RUNS = 1024, 64  # entries that are hidden one by one; runs that stand for more
 
 
@@ -33,7 +34,7 @@ class Parts(ABC):
 
 
 class Regions(Parts):
-    """Overlapping squares with soft edges, which fade to the image's mean colour."""
+    """Overlapping squares, which are filled with the image's mean colour."""
 
     def __init__(self, image: Tensor) -> None:
         self.shape, self.last = image.shape, _has_channels_last(image.shape)
@@ -47,8 +48,8 @@ class Regions(Parts):
         return self._entries(down[:, None, :, None] * across[:, None, None, :])
 
     def spread(self, falls: Tensor) -> Tensor:
-        """Each pixel gets the mean fall of the regions that hide it, over a region's size."""
-        down, across = (w / w.sum(0) / w.sum(1).mean() for w in (self.down, self.across))
+        """Each fall lies at its region's centre, and is interpolated between those."""
+        down, across = (_hats(*windows.shape).to(falls) for windows in (self.down, self.across))
         heat = down.T @ falls.view(len(down), -1) @ across
         return self._entries(heat[None, None] * heat.numel() / self.shape.numel())[0]
 
@@ -94,9 +95,18 @@ def _has_channels_last(shape: torch.Size) -> bool:
 
 
 def _windows(size: int) -> Tensor:
-    """(regions, pixels) along one side: 1 within a window, and falling to 0 across its edges."""
-    if size <= GRID:
+    """(regions, pixels) along one side: 1 within each region."""
+    return torch.eye(size) if size <= GRID else (_distances(size) < 1).float()
+
+
+def _hats(count: int, size: int) -> Tensor:
+    """(regions, pixels): weights that interpolate between the centres, over a region's width."""
+    if count == size:
         return torch.eye(size)
-    centres = (torch.arange(GRID)[:, None] + 0.5) / GRID
-    distances = ((torch.arange(size) + 0.5) / size - centres).abs()
-    return (0.5 + (WINDOW / 2 - distances) * GRID).clamp(0, 1)
+    return F.normalize((1 - _distances(size)).clamp_min(0), 1, 0) * (GRID + 1) / (2 * size)
+
+
+def _distances(size: int) -> Tensor:
+    """From each region's centre to each pixel's, in half widths of a region."""
+    pixels = (torch.arange(size) + 0.5) * (GRID + 1) / size
+    return (pixels - torch.arange(1, GRID + 1)[:, None]).abs()

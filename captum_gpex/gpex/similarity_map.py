@@ -28,9 +28,10 @@ _AUXILIARY = ("mask", "type_ids", "position_ids")  # how the names of such input
 class SimilarityMap(Attribution):
     """Splits `gpex.similarity(inputs, other)` over the regions, tokens or features of `inputs`.
 
-    Each part is hidden in turn, and contributes the fall in similarity: a region fades to the
-    image's mean colour, a token gets the mean embedding, and a feature its median in training.
-    That takes 37 passes for an image, and one for each token or feature. The parts that help then
+    Each part is hidden in turn, and contributes the fall in similarity, plus the loss of features
+    that the other example has. A region gets the
+    image's mean colour, a token the embedding of padding, and a feature its median in training.
+    That takes 50 passes for an image, and one for each token or feature. The parts that help then
     share what is left of the similarity, in proportion.
 
     With an image `mapping=` that ends in average pooling, the parts are the pooled map's
@@ -180,7 +181,8 @@ def _explained(batch: Batch, count: int) -> list[int]:
     return [
         j
         for j, tensor in own.items()
-        if id(tensor) not in named and not (j in binary and tensor.ndim > 1 and tensor.shape in texts)
+        if id(tensor) not in named
+        and not (j in binary and tensor.ndim > 1 and tensor.shape in texts)
     ]
 
 

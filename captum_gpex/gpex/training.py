@@ -63,7 +63,9 @@ class Training:
             )
 
 
-def train(procedure: PaperProcedure, settings: Training, problem: Problem, identity: dict) -> Tensor:
+def train(
+    procedure: PaperProcedure, settings: Training, problem: Problem, identity: dict
+) -> Tensor:
     """Trains the procedure's mapping in place.
 
     Returns:

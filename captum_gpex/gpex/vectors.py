@@ -75,6 +75,10 @@ class Vectors:
         own = self.own(distinct)[examples, places]
         return unit(torch.cat([own, self.shared[examples]], 1), linear)
 
+    def evidence(self, head: Tensor) -> Tensor:
+        """`u` under one head, with no part scaled to a fixed length where that can be undone."""
+        return self.u(head[None])[:, 0]
+
     def products(self, others: Tensor, heads: Tensor, cosine: bool = False) -> Tensor:
         """`others[j] · u_heads[j]` for every example: (others, examples). `heads` are sorted."""
         distinct, counts = heads.unique_consecutive(return_counts=True)

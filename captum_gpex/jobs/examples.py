@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-__lazy_modules__ = ["PIL", "PIL.Image", "captum_gpex.visualization._parts"]
-__lazy_modules__ += ["captum_gpex.visualization.words"]
+__lazy_modules__ = ["PIL", "PIL.Image", "captum_gpex.visualization._parts", "captum_gpex.visualization.words"]
 
 import base64
 import io
@@ -114,10 +113,14 @@ class Examples:
         plain = [place for place, token in enumerate(tokens) if token not in special] or [0, -1]
         return self.tokenizer.decode(tokens[plain[0] : plain[-1] + 1])
 
+    def pieces(self, ids: Tensor) -> list[str]:
+        """What each token adds to the text."""
+        return pieces(self.tokenizer, ids)
+
     def placed(self, batch: Batch) -> list[str]:
         """What each token of the first example adds to its text. Padding has an empty one."""
         ids, mask = self.ids(batch), mask_of(batch)
-        found = [] if ids is None else pieces(self.tokenizer, ids)[::-1]
+        found = [] if ids is None else self.pieces(ids)[::-1]
         real = [True] * len(found) if mask is None else mask[0].tolist()
         return [found.pop() if each else "" for each in real]
 
@@ -154,11 +157,6 @@ def png(image: Tensor) -> str:
     picture.thumbnail((_SIDE, _SIDE))
     picture.save(file, "png")
     return base64.b64encode(file.getvalue()).decode()
-
-
-def shared(a: Sequence, b: Sequence) -> int:
-    """The length of their common start."""
-    return next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
 
 
 def _is_image(example: Tensor) -> bool:

@@ -15,7 +15,7 @@ from ..gpex.similarity_map import SimilarityMap, both_sides
 from ..problem import Batch, Problem, integer, output_ends
 from .examples import Classes, Examples
 from .labels import is_language
-from .page import Group, Page, Result
+from .page import Card, Group, Page, Result
 from .trace import require_explainer
 
 
@@ -65,7 +65,9 @@ class Explanations(Result):
         """One query's neighbours, each marked, and with the query as marked for it."""
         examples, found = self._examples, cast(TopK, self.neighbors)
         cards = examples.cards(found[0][row, :limit], found[1][row])
-        for card, *maps in zip(cards, *(cast(list, m)[row] for m in (self.maps, self.neighbor_maps))):
+        for card, *maps in zip(
+            cards, *(cast(list, m)[row] for m in (self.maps, self.neighbor_maps))
+        ):
             sides = self._queries[row], examples.read(cast(int, card.index))
             card.query, own = map(examples.mapped, sides, maps)
             card.pieces, card.images = own.pieces, card.images | own.images

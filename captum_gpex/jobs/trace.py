@@ -13,7 +13,8 @@ from torch import Tensor
 from ..errors import InputError
 from ..explainers.base import Explainer
 from ..problem import IGNORED, Batch, Collation, Network, integer
-from .examples import Examples, marked, shared
+from ..visualization.words import shared
+from .examples import Examples, marked
 from .page import Card, Group, Page, Result
 
 type Prompt = str | Sequence[Mapping[str, Any]]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from matplotlib.axes import Axes
 from torch import Tensor
 
@@ -16,6 +17,7 @@ type Found = tuple[Tensor, Tensor]  # (indices, scores), as `neighbors` and any 
 type Statistic = float | Sequence[float]
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's text is never markup
+_SIDE, _LINE = 200, (1.0, 0.85, 0.0)  # pixels up to which a marked image is enlarged; a colour
 
 
 def groups(found: Found | Mapping[str, Found], queries: int, examples: int) -> dict[str, Found]:
@@ -82,12 +84,18 @@ def displayable(
 
 
 def spotlit(image: Tensor, shares: Tensor) -> Tensor:
-    """A displayable image, clear where its map is high and faded where that is at its median."""
-    heat = channels_last(shares).sum(2, keepdim=True).float()
-    low, high = heat.quantile(torch.tensor([0.5, 0.97]))
-    high = high if high > low else heat.max()
-    clear = ((heat - low) / (high - low)).nan_to_num(0).clamp(0, 1).sqrt()
-    return (0.8 + 0.15 * image.mean(2, keepdim=True)).lerp(image, clear)
+    """A displayable image, lit where its map is high, with a line around the highest quarter."""
+    heat = channels_last(shares).sum(2).float()[None, None]
+    if (factor := _SIDE // max(heat.shape)) > 1:  # so that the line is thin
+        heat = F.interpolate(heat, scale_factor=factor, mode="bilinear")
+        image = image.repeat_interleave(factor, 0).repeat_interleave(factor, 1)
+    low, edge, high = heat.quantile(torch.tensor([0.4, 0.75, 0.85]))
+    light = ((heat - low) / (high - low)).nan_to_num(0).clamp(0, 1)[0, 0, ..., None]
+    inside, reach = (heat > edge).float(), max(1, max(heat.shape) // 128)
+    line = (F.max_pool2d(inside, 2 * reach + 1, 1, reach) > inside)[0, 0, ..., None]
+    shade = 0.1 + 0.25 * image.mean(2, keepdim=True)
+    lit = shade.lerp(image, light)
+    return lit.where(~line, torch.tensor(_LINE)) if line.float().mean() < 0.1 else lit
 
 
 def channels_last(image: Tensor) -> Tensor:

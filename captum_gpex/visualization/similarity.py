@@ -49,7 +49,7 @@ def plot_similarity(
 ) -> Figure:
     """A query's neighbours, with the similarity maps of both sides of each pair.
 
-    In an image, what makes the pair alike stays clear and the rest fades. Words and a table's
+    In an image, what makes the pair alike is lit and outlined. Words and a table's
     cells are blue where they make it alike, and orange where they set it apart.
 
     Args:
@@ -121,7 +121,7 @@ def _images(query: Batch, pairs: list[_Pair], mean: Statistic, std: Statistic) -
         ax.text(0.5, 0.5, f"what is alike\nin the\n{side}", ha="center", va="center", fontsize=9)
         ax.axis("off")
     for pair, image, (top, middle, bottom) in zip(pairs, shown, axes.T[1:]):
-        _parts.draw(top, image, pair.caption, f"similarity {pair.score:.2f}")
+        _parts.draw(top, image, pair.caption, f"similarity {pair.score:.3f}")
         _parts.draw(middle, _parts.spotlit(image, pair.own[0]))
         _parts.draw(bottom, _parts.spotlit(own, pair.query[0]))
     return figure
@@ -133,7 +133,7 @@ def _texts(query: Batch, pairs: list[_Pair], tokenizer: Any) -> Figure:
     font: dict[str, Any] = {"family": "monospace", "size": 9, "va": "center"} | PLAIN
     for pair in pairs:
         ax.axhspan(line, line + 1, color="0.93", linewidth=0)
-        title = f"{_printable(pair.caption)}  similarity {pair.score:.2f}"
+        title = f"{_printable(pair.caption)}  similarity {pair.score:.3f}"
         ax.text(1, line + 0.5, title, weight="bold", **font)
         for name, batch, maps in ("query", query, pair.query), ("neighbour", pair.batch, pair.own):
             texts, shares = words(tokenizer, batch, maps[token_input(batch) or 0])
@@ -177,7 +177,7 @@ def _table(
         for column, side in enumerate(cells):
             for row, value in enumerate((side * scale + shift)[order].tolist()):
                 ax.text(column, row, f"{value:.4g}", ha="center", va="center", fontsize=8)
-        ax.set_title(f"{pair.caption}\nsimilarity {pair.score:.2f}", fontsize=8, **PLAIN)
+        ax.set_title(f"{pair.caption}\nsimilarity {pair.score:.3f}", fontsize=8, **PLAIN)
         ax.set_xticks([0, 1], ["query", "neighbour"], fontsize=8)
         ax.set_yticks([])
     axes[0, 0].set_yticks(range(len(order)), labels, fontsize=8, **PLAIN)

@@ -1,6 +1,6 @@
 """Tokens as the words that people read."""
 
-from os.path import commonprefix
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,9 +23,14 @@ def pieces(tokenizer: Any, ids: Tensor) -> list[str]:
     tokens, found = ids.tolist(), []
     for end in range(1, len(tokens) + 1):
         start = max(0, end - 1 - _CONTEXT)
-        both = [tokenizer.decode(tokens[start:e]).rstrip("\ufffd") for e in (end - 1, end)]
-        found.append(both[1][len(commonprefix(both)) :])
+        before, after = (tokenizer.decode(tokens[start:e]).rstrip("\ufffd") for e in (end - 1, end))
+        found.append(after[shared(before, after) :])
     return found
+
+
+def shared(a: Sequence, b: Sequence) -> int:
+    """The length of their common start."""
+    return next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
 
 
 def words(tokenizer: Any, batch: Batch, shares: Tensor) -> tuple[list[str], Tensor]:
@@ -46,7 +51,7 @@ def words(tokenizer: Any, batch: Batch, shares: Tensor) -> tuple[list[str], Tens
     sums: list[float] = []
     named = [f" {i}" for i in ids.tolist()] if tokenizer is None else pieces(tokenizer, ids)
     for piece, share in zip(named, shares.tolist()):
-        if texts and (not texts[-1] or _is_letter(texts[-1][-1]) and _is_letter(piece[:1])):
+        if texts and (not texts[-1] or (_is_letter(texts[-1][-1]) and _is_letter(piece[:1]))):
             texts[-1], sums[-1] = texts[-1] + piece, sums[-1] + share
         else:
             texts.append(piece)
