@@ -43,7 +43,7 @@ def cleanlab(bench):
     return [rank.get_label_quality_scores(y.numpy(), p.numpy(), method=m) for m in methods]
 
 
-def row(name, quick):
+def row(name, quick, alone=False):
     bench = Bench(name)
     wrong, model = bench.wrong, bench.model
 
@@ -58,7 +58,8 @@ def row(name, quick):
         cells["cleanlab"] = f"{max(precision(-each) for each in cleanlab(bench)):.3f}"
     loss_fn = F.mse_loss if bench.task.loss is value_loss else None
     start = time.process_time()
-    found = cg.audit(model, bench.train_set, loss_fn=loss_fn, show_progress=False)
+    base = model if alone else None  # a base that equals the model counts as none
+    found = cg.audit(model, bench.train_set, base=base, loss_fn=loss_fn, show_progress=False)
     seconds = time.process_time() - start
     suggested, true = flat(found.suggested)[wrong].float(), flat(bench.true)[wrong].float()
     near = bench.true.std() / 2 if loss_fn else 0
@@ -86,13 +87,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
     parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--no-base", action="store_true")
     parser.add_argument("--rows", type=int)
     options, rows = parser.parse_args(), {}
     torch.set_num_threads(1)
     if options.rows:
         return large(options.rows)
     for name in options.tasks:
-        rows[f"`{name}`"] = cells = row(name, options.quick)
+        rows[f"`{name}`"] = cells = row(name, options.quick, options.no_base)
         print(name, *cells.values(), file=sys.stderr, flush=True)
     print(by_rows(rows.items()))
 

@@ -71,7 +71,7 @@ def test_leaving_one_out_is_refitting():
     layers = [layer - layer[:20].mean(0) for layer in x.double().split([3, 4], 1)]
     z = F.normalize(torch.cat([layer / layer[:20].norm() for layer in layers], 1))
     kernel = (2 * (z @ z.T - 1)).exp()
-    embedding = Embedding(x[:20].clone(), [3, 4])
+    embedding = Embedding(x[:20].clone(), [3, 4], [False, False])
     u = torch.cat([embedding.root, embedding(x[20:].clone())]).double()
     assert_close(u @ u[:20].T, kernel[:, :20], 2e-3)
     (budget := Budget()).cache = 2000  # room for the first chunk alone
@@ -171,6 +171,20 @@ def test_a_large_model_without_a_base_gives_its_first_layers(monkeypatch):
     p = noisy()
     found = cg.audit(p.model, p.train)
     assert p.wrong[found.indices[:24]].sum() >= 22 and "No base was found" in repr(found)
+
+
+def test_a_large_text_model_without_a_base_is_judged_by_its_words(monkeypatch):
+    monkeypatch.setattr(evidence, "PARAMETERS", 10)
+    torch.manual_seed(0)
+    true, wrong = torch.arange(200) % 2, torch.arange(200) < 20
+    topical, own = torch.randint(20, (200, 5)) + 20 * true[:, None], 100 + torch.arange(200)
+    x, y = torch.cat([topical, own[:, None]], 1), true ^ wrong
+    model = nn.Sequential(nn.Embedding(1000, 2), nn.Flatten(), nn.Linear(12, 2))
+    model[0].weight.data[own] = 100.0 * F.one_hot(y)  # each text's own word holds its label
+    model[2].weight.data = F.pad(torch.eye(2), (10, 0))
+    assert torch.equal(model(x).argmax(1), y)
+    found = cg.audit(model, TensorDataset(x, y))
+    assert wrong[found.indices[:20]].sum() >= 19 and 18 <= found.count <= 23
 
 
 @pytest.mark.parametrize("task", ["classes", "values"])

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..gradients import Dense, Factor, Features, Lookup, Outer, Store
-from ..tensors import product, turned, turned_both, wide
+from ..gradients.projection import projected
+from ..tensors import product, turned, wide
 from .base import State
 from .low_rank import LowRank
 
@@ -106,26 +107,13 @@ class Whitened(LowRank):
 
 
 def _sided(features: Features, sides: State) -> Features:
-    factors = {
-        name: _between(sides.get(f"{name}:left"), factor, sides.get(f"{name}:right"))
-        for name, factor in features.factors.items()
-    }
+    """A side is a symmetric matrix or a diagonal."""
+    factors = {name: projected(f.as_query(), name, sides) for name, f in features.factors.items()}
     return Features(factors, features.scale)
 
 
 def _diagonal(covariance: Tensor) -> Tensor:
     return covariance if covariance.ndim == 1 else covariance.diagonal()
-
-
-def _between(left: Tensor | None, factor: Factor, right: Tensor | None) -> Factor:
-    """`left @ G @ right` for each matrix `G`. A side is symmetric, a diagonal, or None for 1."""
-    factor = factor.as_query()
-    if isinstance(factor, Outer):
-        return Outer(turned(factor.left, left), turned(factor.right, right))
-    if isinstance(factor, Lookup) and left is not None and left.ndim == 1:
-        values = turned(factor.values, right) * left[factor.index, None]
-        return Lookup(factor.index, values, factor.shape[0])
-    return Dense(turned_both(factor.dense(), left, right))
 
 
 def _covariances(factor: Factor, weight: Tensor, diagonal: bool) -> Iterator[tuple[str, Tensor]]:

@@ -25,19 +25,19 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
 
 def sentences(tokenizer: Any) -> tuple[list[dict], list[dict]]:
     """Tokenized sentences of SciPy's documentation, each labelled with its place in `TOPICS`:
-    about 700 to train on and 200 to test. They are read from the installed package."""
+    100 to test, and several hundred to train on. They are read from the installed package."""
     rows = [
         {**tokenizer(text), "label": label}
         for label, topic in enumerate(TOPICS)
         for text in _sentences_of(f"scipy.{topic}")[:250]
     ]
     random.Random(0).shuffle(rows)
-    return rows[200:], rows[:200]
+    return rows[100:], rows[:100]
 
 
 def _sentences_of(package: str) -> list[str]:
-    functions = inspect.getmembers(import_module(package), inspect.isfunction)
-    openings = ((inspect.getdoc(each) or "").split("Parameters")[0] for _, each in functions)
+    members = inspect.getmembers(import_module(package), callable)
+    openings = ((inspect.getdoc(each) or "").split("Parameters")[0] for _, each in members)
     found = (s for text in openings for s in re.split(r"(?<=\.) ", " ".join(text.split())))
     return [s for s in dict.fromkeys(found) if re.fullmatch(r"[A-Z][a-zA-Z ,'()-]{25,120}\.", s)]
 

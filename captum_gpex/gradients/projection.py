@@ -46,9 +46,10 @@ def between(left: Tensor | None, factor: Factor, right: Tensor | None) -> Factor
         return Outer(turned(factor.left, left), turned(factor.right, right))
     if isinstance(factor, Lookup):
         values = turned(factor.values, right)
-        if left is None:
-            return Lookup(factor.index, values, factor.shape[0])
-        return Outer(left.T[factor.index], values)
+        if left is not None and left.ndim == 2:
+            return Outer(left.T[factor.index], values)
+        values = values if left is None else values * left[factor.index, None]
+        return Lookup(factor.index, values, factor.shape[0])
     return Dense(turned_both(factor.dense(), left, right))
 
 

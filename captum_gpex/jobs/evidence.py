@@ -19,7 +19,7 @@ from ..tensors import seeded
 from ..tracking.checks import check_tracker
 from . import noise
 from .labels import Units, kind_of, units_of
-from .layer_inputs import LayerInputs
+from .layer_inputs import LayerInputs, reads_words
 from .process import CHUNK, Embedding, LeaveOneOut, Shelf
 
 INDUCING = 2048  # units
@@ -42,7 +42,7 @@ class Evidence:
     """Reads the training set at the final weights, and at weights that never saw its labels.
 
     Attributes:
-        blind: False for a large model without a base, whose own first layers give the features.
+        blind: False where a large model without a base gives its own first layers as features.
         blocks: The positions, in random parts. Units come in their order.
         units: The labels.
         features: The units' features under the Gaussian process, in their order.
@@ -55,16 +55,16 @@ class Evidence:
             check_tracker(sources.tracker, problem)
         origin, names = sources.origin(problem), problem.network.parameter_names()
         self.small = not origin.changed and size(problem, names) <= PARAMETERS
-        self.blind = blind = bool(origin.changed) or self.small
-        weights = _blind_weights(problem, origin) if blind else {}
-        self.inputs = LayerInputs(
-            problem.at(weights), self.kind.name == "tags", 1 if blind else EARLY
-        )
+        tags = self.kind.name == "tags"
+        words = not origin.changed and not tags and reads_words(problem)
+        self.blind = bool(origin.changed) or self.small or words
+        weights = _blind_weights(problem, origin) if self.blind and not words else {}
+        self.inputs = LayerInputs(problem.at(weights), tags, 1 if self.blind else EARLY, words)
         self.train = problem.train if self.inputs.together else problem.train.sized(1)
 
         order = torch.randperm(len(self.train), generator=seeded(problem.seed), device="cpu")
         per_example = self.kind.known(self.kind.labels(problem.probe.batch)).sum(1).float().mean()
-        most = INDUCING // 2 if self.kind.name == "tags" else INDUCING  # a token's pass costs less
+        most = INDUCING // 2 if tags else INDUCING  # a token's pass costs less
         count = math.ceil(most / per_example.clamp(min=1))
         self.blocks = [self._by_length(b) for b in (order[:count], *order[count:].split(CHUNK))]
         self.order = torch.cat(self.blocks)
@@ -80,7 +80,7 @@ class Evidence:
         needed = fixed + _COPIES * self.final.nbytes
         problem.budget.require(needed, "Judging the labels", "Pass fewer examples")
         inducing = torch.cat(list(self._inputs(self.train.batches(head, "Reading features"))))
-        self.embedding = Embedding(inducing[:most], self.inputs.widths)
+        self.embedding = Embedding(inducing[:most], self.inputs.widths, self.inputs.bags)
         others = chain(
             [inducing[most:]], self._inputs(self.train.batches(rest, "Reading features"))
         )

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..problem import Batch, Network, Problem, mask_of
+from ..problem.batch import MASK
 from ..tensors import at_least_single, close
 
 _MAP_NUMBERS = 1024  # to which a feature map is pooled, unless it has more channels
 _WIDEST = 2**15  # numbers in all layers, beyond which only every few count
-_BUCKETS = 2039  # among which a vocabulary is shared out
+_BUCKETS = 2039, 8191  # among which a vocabulary is shared out: beside other layers, and alone
+_VOCABULARY = 1000  # tokens; among fewer, which of them occur says little
 _POOLS = {nn.Conv2d: F.adaptive_avg_pool2d, nn.Conv3d: F.adaptive_avg_pool3d}
 
 
@@ -27,15 +29,21 @@ class LayerInputs:
     Args:
         by_token: Keep the positions apart, in the layers that have one for each label.
         share: Of the layers, counted from the input.
+        words: Take the token table alone.
 
     Attributes:
+        bags: Which of the layers say only which tokens occur.
         together: Whether examples may share a pass. They may not where a layer's rows cannot be
             told apart, as in a mixture of experts.
     """
 
-    def __init__(self, problem: Problem, by_token: bool = False, share: float = 1) -> None:
-        self.network, self.by_token = problem.network, by_token
+    def __init__(
+        self, problem: Problem, by_token: bool = False, share: float = 1, words: bool = False
+    ) -> None:
+        self.network, self.by_token, self.buckets = problem.network, by_token, _BUCKETS[words]
         self.layers = _with_matrices(self.network)
+        if words:
+            self.layers = {n: m for n, m in self.layers.items() if isinstance(m, nn.Embedding)}
         train, batch = problem.train, problem.probe.batch
         rows = [train.read(position[None]) for position in train.positions(batch.indices[:2])]
         alone = [self._pooled(row, 0) for row in rows]
@@ -55,6 +63,7 @@ class LayerInputs:
                 self.axis, self.together = axis, True
                 break
         self.widths = [alone[0][name].shape[-1] for name in self.names]
+        self.bags = [isinstance(self.layers[name], nn.Embedding) for name in self.names]
 
     def __call__(self, batch: Batch) -> Tensor:
         """The layers' inputs end to end: (examples, [tokens,] width)."""
@@ -105,7 +114,7 @@ class LayerInputs:
         mask = mask_of(batch)
         mask = torch.ones(x.shape[:2]) if mask is None or mask.shape != x.shape[:2] else mask
         if isinstance(layer, nn.Embedding):  # which tokens occur
-            ids, size = x.long() % _BUCKETS, min(layer.num_embeddings, _BUCKETS)
+            ids, size = x.long() % self.buckets, min(layer.num_embeddings, self.buckets)
             if apart:
                 return F.one_hot(ids[..., 0], size)
             mean = x.new_zeros(len(x), size).scatter_reduce_(1, ids[..., 0], mask.to(x), "amax")
@@ -114,6 +123,15 @@ class LayerInputs:
         else:
             mean = (F.normalize(mask.to(x), 1)[:, None] @ x)[:, 0]
         return mean[:, None] if self.by_token else mean
+
+
+def reads_words(problem: Problem) -> bool:
+    """Whether the model gets nothing but ids, which it looks up in a vocabulary."""
+    batch = problem.probe.batch
+    numbers = [t for t in batch.tensors() if t is not batch.keywords.get(MASK)]
+    tables = (m for m in problem.network.model.modules() if isinstance(m, nn.Embedding))
+    vocabulary = any(table.num_embeddings >= _VOCABULARY for table in tables)
+    return vocabulary and not any(t.is_floating_point() for t in numbers)
 
 
 def _with_matrices(network: Network) -> dict[str, nn.Module]:
