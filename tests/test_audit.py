@@ -187,6 +187,17 @@ def test_a_large_text_model_without_a_base_is_judged_by_its_words(monkeypatch):
     assert wrong[found.indices[:20]].sum() >= 19 and 18 <= found.count <= 23
 
 
+def test_images_that_differ_in_texture_alone(monkeypatch):
+    monkeypatch.setattr(evidence, "FOLDS", 2)
+    torch.manual_seed(0)
+    true, wrong = torch.arange(120) % 2, torch.arange(120) < 12
+    rough, stripes = torch.randn(120, 1, 12, 12), torch.randn(120, 1, 1, 12)
+    x = torch.where(true[:, None, None, None] == 1, rough, stripes)
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.Flatten(), nn.Linear(288, 2))
+    found = cg.audit(model, TensorDataset(x, true ^ wrong))
+    assert wrong[found.indices[:12]].all() and 11 <= found.count <= 13
+
+
 @pytest.mark.parametrize("task", ["classes", "values"])
 def test_no_tensor_is_on_the_wrong_device(task):
     p = noisy(task)

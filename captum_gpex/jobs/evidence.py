@@ -19,7 +19,7 @@ from ..tensors import seeded
 from ..tracking.checks import check_tracker
 from . import noise
 from .labels import Units, kind_of, units_of
-from .layer_inputs import LayerInputs, reads_words
+from .layer_inputs import LayerInputs, Textures, Words, reads_words
 from .process import CHUNK, Embedding, LeaveOneOut, Shelf
 
 INDUCING = 2048  # units
@@ -59,57 +59,60 @@ class Evidence:
         words = not origin.changed and not tags and reads_words(problem)
         self.blind = bool(origin.changed) or self.small or words
         weights = _blind_weights(problem, origin) if self.blind and not words else {}
-        self.inputs = LayerInputs(problem.at(weights), tags, 1 if self.blind else EARLY, words)
-        self.train = problem.train if self.inputs.together else problem.train.sized(1)
+        start, share = problem.at(weights), 1 if self.blind else EARLY
+        self.inputs = (Words if words else LayerInputs)(start, tags, share)
 
-        order = torch.randperm(len(self.train), generator=seeded(problem.seed), device="cpu")
+        order = torch.randperm(len(problem.train), generator=seeded(problem.seed), device="cpu")
         per_example = self.kind.known(self.kind.labels(problem.probe.batch)).sum(1).float().mean()
         most = INDUCING // 2 if tags else INDUCING  # a token's pass costs less
         count = math.ceil(most / per_example.clamp(min=1))
         self.blocks = [self._by_length(b) for b in (order[:count], *order[count:].split(CHUNK))]
         self.order = torch.cat(self.blocks)
-        head, rest = self.order[:count], self.order[count:]
         self.final, self.units = self._predicted(problem, self.order, "Predicting")
         if len(self.final) < 2 * FOLDS:
             raise InputError(
                 f"The training set has {len(self.final)} labels; expected at least {2 * FOLDS}, "
                 "since each is judged by the others."
             )
-        most = min(most, len(self.final))
-        fixed = 8 * most * (sum(self.inputs.widths) + 4 * most)  # their inputs, and four matrices
-        needed = fixed + _COPIES * self.final.nbytes
-        problem.budget.require(needed, "Judging the labels", "Pass fewer examples")
-        inducing = torch.cat(list(self._inputs(self.train.batches(head, "Reading features"))))
-        self.embedding = Embedding(inducing[:most], self.inputs.widths, self.inputs.bags)
-        others = chain(
-            [inducing[most:]], self._inputs(self.train.batches(rest, "Reading features"))
-        )
-        self.features = Shelf(chain([self.embedding.root], self._embedded(others)), problem.budget)
+        self.inducing = min(most, len(self.final))
         self.targets = self._tamed(self.kind.targets(self.units.labels))
-        self.process = LeaveOneOut(self.features, self.targets)
+        self.embedding, self.process = self._regression(self.inputs)
+        self.features = self.process.features
+        convolves = any(isinstance(self.inputs.layers[n], Textures.kind) for n in self.inputs.names)
+        self.textures = (
+            Textures(start, share) if convolves and not (origin.changed or tags) else None
+        )
 
     def verdict(self) -> Verdict:
         """Weighs the predictions that never saw a label, then adds the model's own."""
         views = [self.process(self.targets), *self._out_of_fold()]
+        if self.textures is not None:
+            views.append(self._regression(self.textures)[1](self.targets))
         return (self._of_values if self.kind.name == "values" else self._of_classes)(views)
 
     def other(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The features, targets and example of each unit in a batch from outside the set."""
         labels = self.kind.labels(batch)
         known, parts = self.kind.known(labels), [batch] if self.inputs.together else batch.split(1)
-        features = self.embedding(torch.cat(list(self._inputs(parts))))
+        features = self.embedding(torch.cat(list(self._inputs(self.inputs, parts))))
         return features, self.kind.targets(labels[known]), known.nonzero()[:, 0]
 
-    def _embedded(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
-        """The features of these layers' inputs, in chunks that are worth a matrix product."""
-        waiting: list[Tensor] = []
-        for part in inputs:
-            waiting.append(part)
-            if sum(map(len, waiting)) >= CHUNK // 2:
-                yield from map(self.embedding, torch.cat(waiting).split(CHUNK))
-                waiting = []
-        if sum(map(len, waiting)):
-            yield self.embedding(torch.cat(waiting))
+    def _regression(self, inputs: LayerInputs) -> tuple[Embedding, LeaveOneOut]:
+        """The Gaussian process on these inputs. The first block holds its inducing units."""
+        budget, most, count = self.problem.budget, self.inducing, len(self.blocks[0])
+        fixed = 8 * most * (sum(inputs.widths) + 4 * most)  # their inputs, and four matrices
+        budget.require(
+            fixed + _COPIES * self.final.nbytes, "Judging the labels", "Pass fewer examples"
+        )
+        train = self.problem.train if inputs.together else self.problem.train.sized(1)
+        head, rest = (
+            self._inputs(inputs, train.batches(part, "Reading features"))
+            for part in (self.order[:count], self.order[count:])
+        )
+        first = torch.cat(list(head))
+        embedding = Embedding(first[:most], inputs.widths, inputs.bags)
+        others = embedding.chunks(chain([first[most:]], rest))
+        return embedding, LeaveOneOut(Shelf(chain([embedding.root], others), budget), self.targets)
 
     def _of_classes(self, views: list[Tensor]) -> Verdict:
         labels = self.units.labels
@@ -135,10 +138,10 @@ class Evidence:
         doubt = (fit.verdict(labels) > 0).double()
         return Verdict(fit._replace(centre=centre).verdict(labels), fit.centre, doubt)
 
-    def _inputs(self, batches: Iterable[Batch]) -> Iterator[Tensor]:
+    def _inputs(self, inputs: LayerInputs, batches: Iterable[Batch]) -> Iterator[Tensor]:
         for batch in batches:
-            inputs, known = self.inputs(batch), self.kind.known(self.kind.labels(batch))
-            yield inputs.view(*known.shape, -1)[known.to(inputs.device)]
+            found, known = inputs(batch), self.kind.known(self.kind.labels(batch))
+            yield found.view(*known.shape, -1)[known.to(found.device)]
 
     def _predicted(self, problem: Problem, positions: Tensor, task: str) -> tuple[Tensor, Units]:
         network, outputs, labels = problem.network, [], []
@@ -152,7 +155,7 @@ class Evidence:
         """Texts of like length share a pass, and need little padding."""
         if mask_of(self.problem.probe.batch) is None or not len(positions):
             return positions.sort().values
-        return positions[self.train.sizes(positions).argsort(stable=True)]
+        return positions[self.problem.train.sizes(positions).argsort(stable=True)]
 
     def _tamed(self, targets: Tensor) -> Tensor:
         """A wild value would drag its neighbours' predictions along."""

@@ -18,7 +18,6 @@ from ..tensors import at_least_single, close
 
 _MAP_NUMBERS = 1024  # to which a feature map is pooled, unless it has more channels
 _WIDEST = 2**15  # numbers in all layers, beyond which only every few count
-_BUCKETS = 2039, 8191  # among which a vocabulary is shared out: beside other layers, and alone
 _VOCABULARY = 1000  # tokens; among fewer, which of them occur says little
 _POOLS = {nn.Conv2d: F.adaptive_avg_pool2d, nn.Conv3d: F.adaptive_avg_pool3d}
 
@@ -29,21 +28,21 @@ class LayerInputs:
     Args:
         by_token: Keep the positions apart, in the layers that have one for each label.
         share: Of the layers, counted from the input.
-        words: Take the token table alone.
 
     Attributes:
-        bags: Which of the layers say only which tokens occur.
+        widths: Of the parts of a unit's features, each of which is brought to the same size.
+        bags: Which of those say only which tokens occur.
         together: Whether examples may share a pass. They may not where a layer's rows cannot be
             told apart, as in a mixture of experts.
     """
 
-    def __init__(
-        self, problem: Problem, by_token: bool = False, share: float = 1, words: bool = False
-    ) -> None:
-        self.network, self.by_token, self.buckets = problem.network, by_token, _BUCKETS[words]
-        self.layers = _with_matrices(self.network)
-        if words:
-            self.layers = {n: m for n, m in self.layers.items() if isinstance(m, nn.Embedding)}
+    kind: type[nn.Module] = nn.Module  # of the layers that count
+    buckets = 2039  # among which a vocabulary is shared out
+
+    def __init__(self, problem: Problem, by_token: bool = False, share: float = 1) -> None:
+        self.network, self.by_token = problem.network, by_token
+        layers = _with_matrices(self.network)
+        self.layers = {name: m for name, m in layers.items() if isinstance(m, self.kind)}
         train, batch = problem.train, problem.probe.batch
         rows = [train.read(position[None]) for position in train.positions(batch.indices[:2])]
         alone = [self._pooled(row, 0) for row in rows]
@@ -62,7 +61,7 @@ class LayerInputs:
             if all(_leads(alone[0][name], found.get(name)) for name in self.names):
                 self.axis, self.together = axis, True
                 break
-        self.widths = [alone[0][name].shape[-1] for name in self.names]
+        self.widths = self._sizes = [alone[0][name].shape[-1] for name in self.names]
         self.bags = [isinstance(self.layers[name], nn.Embedding) for name in self.names]
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -70,7 +69,7 @@ class LayerInputs:
         found = self._pooled(batch, self.axis if len(batch) > 1 else 0)
         shape = batch.require_labels().shape if self.by_token else (len(batch),)
         zero = torch.zeros((), device=self.network.device)  # for a layer that did not run
-        parts = (found.get(n, zero).expand(*shape, w) for n, w in zip(self.names, self.widths))
+        parts = (found.get(n, zero).expand(*shape, w) for n, w in zip(self.names, self._sizes))
         return torch.cat(list(parts), -1)
 
     def _pooled(self, batch: Batch, axis: int) -> dict[str, Tensor]:
@@ -123,6 +122,30 @@ class LayerInputs:
         else:
             mean = (F.normalize(mask.to(x), 1)[:, None] @ x)[:, 0]
         return mean[:, None] if self.by_token else mean
+
+
+class Words(LayerInputs):
+    """Which tokens occur, and nothing else."""
+
+    kind, buckets = nn.Embedding, 8191
+
+
+class Textures(LayerInputs):
+    """The mean, spread and roughness of each channel that enters a convolution. All count alike."""
+
+    kind = nn.Conv2d
+
+    def __init__(self, problem: Problem, share: float = 1) -> None:
+        super().__init__(problem, share=share)
+        self.widths, self.bags = [1] * sum(self.widths), [False] * sum(self.widths)
+
+    def _pool(self, layer: nn.Module, x: Tensor, batch: Batch, axis: int) -> Tensor | None:
+        if x.ndim != 4 or len(x) % len(batch):
+            return None
+        x = at_least_single(x)
+        spread, mean = torch.std_mean(x, (2, 3), correction=0)
+        roughness = (x - x.roll(1, 2)).abs().mean((2, 3))
+        return torch.cat([mean, spread, roughness], 1).unflatten(0, (len(batch), -1)).mean(1)
 
 
 def reads_words(problem: Problem) -> bool:

@@ -51,6 +51,17 @@ class Embedding:
         kernel = self._kernel(self._directions(inputs))
         return torch.linalg.solve_triangular(self.root.T, kernel, upper=True, left=False)
 
+    def chunks(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Those of many units, in chunks that are worth a matrix product."""
+        waiting: list[Tensor] = []
+        for part in inputs:
+            waiting.append(part)
+            if sum(map(len, waiting)) >= CHUNK // 2:
+                yield from map(self, torch.cat(waiting).split(CHUNK))
+                waiting = []
+        if sum(map(len, waiting)):
+            yield self(torch.cat(waiting))
+
     def _directions(self, inputs: Tensor) -> Tensor:
         return F.normalize(inputs.sub_(self.mean).mul_(self.scale), out=inputs)
 
