@@ -96,10 +96,10 @@ def word_tags(size):
     return [tagged(batch) for batch, _ in sentences(BERT, "agnews2", 16, size)]
 
 
-def tagger():
+def tagger(name=BERT):
     from transformers import AutoModelForTokenClassification
 
-    return AutoModelForTokenClassification.from_pretrained(BERT, num_labels=5)
+    return AutoModelForTokenClassification.from_pretrained(name, num_labels=5)
 
 
 @dataclass(frozen=True)
@@ -199,6 +199,10 @@ TASKS = {
     "minilm_lora": fine(
         partial(sentences, MINILM, "toxicity", 24, 600),
         *(partial(tuned.with_lora, tuned.classifier, MINILM, "SEQ_CLS"), adamw(3e-3), 4),
+    ),
+    "minilm_tags": fine(
+        *(partial(word_tags, 600), partial(tagger, MINILM), adamw(3e-4), 2),
+        change=partial(one_entry, other_class),
     ),
     "mlp_20": Noisy(digits, tasks.mlp, adam(3e-3), 30, noise=0.2),
     "attention": Noisy(
