@@ -136,7 +136,9 @@ def text_task(source, rate, size, name, folder=None, planted=False):
                 row["input_ids"][1 + i % (len(row["input_ids"]) - 2)] = word
     recipe = FineTuning(None, 0, partial(fine_tuning.classifier, source), adamw(rate), 1 + planted)
     model, path = recipe.model().eval(), DOWNLOADS / f"gpex_{name}{'_planted' * planted}.pt"
-    model.load_state_dict(kept(path, lambda: torch.enable_grad()(recipe.train)(train, 0).state_dict()))
+    model.load_state_dict(
+        kept(path, lambda: torch.enable_grad()(recipe.train)(train, 0).state_dict())
+    )
     return Task(model, model.classifier, train, test, tokenizer)
 
 

@@ -44,8 +44,12 @@ def fitted_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def far_mean(values: Tensor) -> Tensor:
-    """Each column's mean where it is over five deviations from zero, else zero."""
-    deviation, mean = torch.std_mean(values, 0, correction=0)
+    """Each column's mean where it is over five deviations from zero, else zero.
+
+    The outer hundredth on each side is clipped first, so that no outlier hides an offset.
+    """
+    ends = (values.topk(1 + len(values) // 100, 0, top).values[-1] for top in (False, True))
+    deviation, mean = torch.std_mean(values.clamp(*ends), 0, correction=0)
     return mean * ((mean.abs() > 5 * deviation) & (deviation > 0))
 
 

@@ -12,7 +12,6 @@ from captum_gpex.errors import BudgetError, InputError, StaleError
 from captum_gpex.gpex import training
 
 
-
 class Jittered(Dataset):
     def __init__(self, x):
         self.x = x
@@ -83,7 +82,9 @@ def test_training_stops_when_held_out_fidelity_stops_rising():
     still = {"learning_rate": 1e-12, "batch_size": 4}
     assert fitted(own_mapping(), patience=1, **still).history[:, 0].tolist() == [0, 100]
     assert fitted(own_mapping(), patience=None, steps=110, **still).history[-1, 0] == 110
-    assert_close(fitted(None, steps=9).history, torch.tensor([[0, 1.0]]).double(), atol=1e-4, rtol=0)
+    assert_close(
+        fitted(None, steps=9).history, torch.tensor([[0, 1.0]]).double(), atol=1e-4, rtol=0
+    )
 
 
 def test_an_interrupted_fit_resumes_to_the_same_result(tmp_path, monkeypatch):

@@ -47,12 +47,14 @@ def result(name):
         return cg.report(cg.TargetDerivative(p.model, p.train), p.train[:3], tokenizer=words)
     if name == "gpex":
         return cg.report(pictures()[0], pictures()[1][:2][0], k=3, classes=HOSTILE)
+    if name == "words":
+        return cg.report(cg.GPEX(p.model, p.train), p.train[:3], k=2, tokenizer=words)
     if name == "select":
         return cg.select(p.model, p.train, p.train[-9:], 0.5, **options)
     return cg.audit(p.model, p.train, **options)
 
 
-NAMES = "audit", "tags", "select", "trace", "report", "gpex"
+NAMES = "audit", "tags", "select", "trace", "report", "gpex", "words"
 
 
 class Parsed(HTMLParser):
@@ -95,6 +97,11 @@ def test_a_report_holds_the_explainers_own_results():
     assert torch.equal(torch.stack(found.predictions), gpex.model(x).argmax(1))
     assert_close(found.variance, gpex.posterior(x).variance[[0, 1], torch.stack(found.predictions)])
     assert_close(torch.stack(found.maps).flatten(2).sum(2), found.neighbors[1], 1e-3)
+    neighbor = data[found.neighbors.indices[1, 2:]][0]
+    theirs = cg.SimilarityMap(gpex).attribute(neighbor, x[1:], int(found.predictions[1]))
+    assert_close(found.neighbor_maps[1][2], theirs[0], 1e-3)
+    assert found._repr_html_().count('alt="What is alike"') == 2 * 2 * 3
+    assert result("words")._repr_html_().count("in the query</p>") == 3 * 2
     first = re.search('base64,([^"]+)', found._repr_html_())[1]
     shown = np.array(Image.open(io.BytesIO(base64.b64decode(first))))
     assert np.abs(shown - 255 * x[0].permute(1, 2, 0).numpy()).max() <= 0.51

@@ -1,5 +1,7 @@
 """Similarity maps: their sum, the paper's equation, Captum's tools, and a planted shortcut."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,11 +9,12 @@ from architectures import Net
 from captum.attr import IntegratedGradients, NoiseTunnel
 from captum.attr import visualization as viz
 from captum.metrics import sensitivity_max
+from families import build, padded
 from gpex_problems import QUICK, digit_gpex, digits, table
 from matplotlib import pyplot as plt
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
 from captum_gpex import demo
@@ -180,3 +183,89 @@ def test_a_bag_of_embeddings_is_refused():
     gpex = cg.GPEX(model, TensorDataset(*inputs, torch.zeros(30)), training=QUICK)
     with pytest.raises(InputError, match="FeatureAblation"):
         cg.SimilarityMap(gpex).attribute(inputs, inputs)
+
+
+def rank_correlation(a, b):
+    return torch.corrcoef(torch.stack([a, b]).argsort().argsort().float())[0, 1]
+
+
+def test_an_images_map_marks_the_regions_that_occlusion_finds():
+    (x, z), gpex = pairs(12), digit_gpex()
+    blocks = F.interpolate(torch.eye(16).view(16, 1, 4, 4), 28) > 0
+    maps, found = cg.SimilarityMap(gpex).attribute(x, z), []
+    for image, other, heat, head in zip(x, z, maps, gpex.model(x).argmax(1).tolist()):
+        left = gpex.similarity(image.where(~blocks, image.mean()), other[None], head)
+        found.append(rank_correlation((heat * blocks).sum((1, 2, 3)), -left))
+    assert torch.stack(found).mean() > 0.6
+    assert F.avg_pool2d(maps, 2).var() > 0.8 * maps.var()
+
+
+@pytest.mark.parametrize("shape", [(3, 20, 30), (20, 30, 3), (2, 3, 20, 30), (28, 28), (784,)])
+def test_the_region_that_a_model_reads_is_found_in_any_layout(shape):
+    torch.manual_seed(0)
+    height, width = (20, 30) if len(shape) > 2 else (28, 28)
+    read = torch.zeros(height, width)
+    read[: height // 2, width // 2 :] = 1
+    read = read.flatten() if len(shape) == 1 else read[..., None] if shape[-1] == 3 else read
+    model = Net(lambda m, x: m.head((x * read).flatten(1)), head=nn.Linear(math.prod(shape), 2))
+    x = torch.randn(40, *shape)
+    maps = cg.SimilarityMap(cg.GPEX(model, TensorDataset(x))).attribute(x[:3], x[:3])
+    assert maps.shape == (3, *shape) and (maps * read).sum() > 0.7 * 3
+
+
+def test_a_table_is_mapped_alike_wherever_its_zero_lies():
+    model, train, (x, _) = table()
+    model[0].weight.data[:, 4] = 0
+    moved = Net(lambda m, x: m.model(x - 20), model=model)
+    near, far = (
+        cg.SimilarityMap(cg.GPEX(each, TensorDataset(train.tensors[0] + shift)))
+        for each, shift in ((model, 0), (moved, 20))
+    )
+    maps = near.attribute(x, x)
+    assert_close(far.attribute(x + 20, x + 20), maps, atol=1e-3, rtol=0)
+    assert maps[:, 4].abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["mapping", "left", "tuple", "float mask"])
+def test_a_texts_map_marks_the_tokens_that_occlusion_finds(kind):
+    model, rows = build("bert flags", 66, num_labels=2)
+    keys, named = ("input_ids", "attention_mask"), kind in ("mapping", "left")
+
+    def collate(rows, side="right"):
+        ids, mask = map(padded(rows, side).get, keys)
+        if named:
+            return {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+        return ids, mask.float() if kind == "float mask" else mask, 0 * ids
+
+    def labelled(rows):
+        return collate(rows) if named else (*collate(rows), torch.zeros(len(rows)))
+
+    gpex = cg.GPEX(model.eval(), DataLoader(rows[:60], collate_fn=labelled))
+    batch, explain = (
+        collate(rows[60:], "left" if kind == "left" else "right"),
+        cg.SimilarityMap(gpex),
+    )
+    maps = explain.attribute(batch, batch, 1)
+    words, *others = maps.values() if named else maps
+    real = padded(rows[60:], "left" if kind == "left" else "right")["attention_mask"] > 0
+    assert not any(each.any() for each in others) and not words[~real].any()
+    assert_close(words.sum(1), torch.ones(6))
+    found = []
+    for row, shares, kept in zip(rows[60:], words, real):
+        one = collate([row])
+        alone = explain.attribute(one, one, 1)["input_ids" if named else 0][0]
+        assert_close(shares[kept], alone, atol=1e-3, rtol=0)
+        hidden = row["input_ids"].repeat(len(alone), 1).fill_diagonal_(0)
+        left = gpex.similarity(collate([{"input_ids": ids} for ids in hidden]), one, 1)
+        found.append(rank_correlation(alone, -left))
+    assert torch.stack(found).mean() > 0.7
+
+
+def test_more_tokens_than_can_be_hidden_one_by_one():
+    torch.manual_seed(0)
+    parts = {"table": nn.Embedding(9, 3), "head": nn.Linear(3, 2)}
+    weights = (torch.arange(1100) < 100) + 0.001
+    model = Net(lambda m, t: m.head(weights @ m.table(t)), **parts)
+    tokens = torch.randint(9, (30, 1100))
+    maps = cg.SimilarityMap(cg.GPEX(model, TensorDataset(tokens))).attribute(tokens[:1], tokens[:1])
+    assert maps[0, :104].sum() > 0.95 and len(maps.unique()) <= 64

@@ -2,18 +2,23 @@
 
 import io
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from families import padded
 from gpex_problems import digit_gpex, digits, table
+from jobs import HOSTILE, texts, tokenizer
 from matplotlib import pyplot as plt
 from matplotlib.text import Text
 from torch.testing import assert_close
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
 from captum_gpex import visualization as viz
 from captum_gpex.errors import InputError
+from captum_gpex.problem import read_batch
+from captum_gpex.visualization.words import words as words_of
 
 FOUND = torch.tensor([[2, 0], [1, 2]]), torch.tensor([[0.5, 0.25], [-1.0, 3e-5]])
 MARKUP = r"$\broken{ and 100% <b>$"
@@ -74,11 +79,11 @@ def test_three_rows_of_similarity():
         assert (shown[low] < 0.6 * image[low]).all()
 
 
-def test_fine_maps_are_drawn_on_request():
+def test_fine_maps_have_more_outline():
     x = digits()[1].tensors[0][:1]
     both = (pixels(viz.plot_similarity(digit_gpex(), x, 1, fine=f).axes[3]) for f in (False, True))
-    coarse, fine = (shown[..., 2].diff().abs().mean() for shown in both)
-    assert fine > 1.3 * coarse
+    coarse, fine = ((shown[..., 0] - shown[..., 2] == 1).sum() for shown in both)
+    assert fine > coarse
 
 
 def test_scatter_plots_and_heat_maps_mark_disagreements():
@@ -134,3 +139,57 @@ def test_refusals():
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+@pytest.mark.parametrize("kind", ["string", "mapping", "tuple"])
+def test_the_words_of_both_texts_are_marked(kind):
+    p, named = texts(), kind != "tuple"
+    rows = [{key: torch.tensor(value) for key, value in row.items()} for row in p.train]
+
+    def collate(rows):
+        batch = padded(rows)
+        return batch if named else (batch["input_ids"], batch["attention_mask"], batch["labels"])
+
+    gpex, ids = cg.GPEX(p.model, DataLoader(rows, collate_fn=collate)), torch.tensor([20, 3, 6])
+    one = {"input_ids": ids[None], "attention_mask": torch.ones(1, 3).long()}
+    query = {"string": tokenizer().decode(ids), "mapping": one, "tuple": (ids, ids > 0)}[kind]
+    figure = viz.plot_similarity(gpex, query, 1, 0, tokenizer=tokenizer())
+    index, score = (part.item() for part in gpex.neighbors(one, 1, 0))
+    other, label = padded([rows[index]]), p.model.config.id2label[p.train[index]["labels"]]
+    shown = [text.get_text() for text in figure.axes[0].texts]
+    assert shown[:6] == [
+        *(f"{label}  #{index}  similarity {score:.3f}", "query"),
+        *("w20", HOSTILE[0], HOSTILE[3], "neighbour"),
+    ]
+    assert shown[6:] == tokenizer().decode(other["input_ids"][0, 1:]).split() and words(figure)
+    explain = cg.SimilarityMap(gpex).attribute
+    sides = explain(one, other, 0)["input_ids"][0], explain(other, one, 0)["input_ids"][0, 1:]
+    alphas = torch.tensor([patch.get_facecolor()[3] for patch in figure.axes[0].patches[1:]])
+    expected = torch.cat([0.85 * shares.abs() / shares.abs().max() for shares in sides])
+    assert_close(alphas.float(), expected, atol=1e-3, rtol=0)
+
+
+def test_pieces_of_a_word_are_joined():
+    parts = ["<s>", "un", "believ", "able", " news", "!", " 中", "文"]
+    decoder = SimpleNamespace(
+        decode=lambda ids: "".join(parts[i] for i in ids), all_special_ids=[0]
+    )
+    found, sums = words_of(decoder, read_batch(torch.arange(8)[None]), torch.arange(8.0))
+    assert found == ["unbelievable", " news", "!", " 中", "文"] and sums.tolist() == [6, 4, 5, 6, 7]
+
+
+def test_a_table_with_its_features_names():
+    model, train, (x, _) = table()
+    gpex, names = cg.GPEX(model, train), [MARKUP, *"bcdef"]
+    figure = viz.plot_similarity(gpex, x[0], 1, 2, feature_names=names, mean=[10.0] * 6, std=2)
+    z, ax = train.tensors[0][gpex.neighbors(x[:1], 1, 2).indices[0]], figure.axes[0]
+    order = [names.index(label.get_text()) for label in ax.get_yticklabels()]
+    values = torch.cat([x[0, order], z[0, order]]) * 2 + 10
+    assert [text.get_text() for text in ax.texts] == [f"{value:.4g}" for value in values]
+    shares = cg.SimilarityMap(gpex).attribute(z, x[:1], 2)[0, order].abs()
+    assert_close(pixels(ax)[:, 1, 3].float(), 0.85 * shares / shares.max(), atol=1e-3, rtol=0)
+    assert sorted(order) == [*range(6)] and MARKUP in words(figure)
+    with pytest.raises(InputError, match="feature_names has 2"):
+        viz.plot_similarity(gpex, x[0], feature_names=["a", "b"])
+    with pytest.raises(InputError, match="`tokenizer=`"):
+        viz.plot_similarity(gpex, "a text")

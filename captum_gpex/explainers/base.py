@@ -322,8 +322,9 @@ class Explainer(DataInfluence):
     def _build(self, problem: Problem) -> Engine:
         """Fits the terms, and raises for what a few examples show before any long work."""
 
-    def _pose(self, layer: Layer | None = None, kind: type = Network, **fields: Any) -> Problem:
+    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
         """The problem, from the attributes as they are now."""
+        kind = fields.pop("network", Network)
         train = TrainSet(self.train_dataset, self.batch_size, self.distributed, self._whole)
         train.halvings = self._halvings
         fields = {"loss_fn": self.loss_fn, "test_loss_fn": self.test_loss_fn} | fields

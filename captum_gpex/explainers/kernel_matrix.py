@@ -48,9 +48,7 @@ class KernelMatrix:
             return self._expand(self._project(a))
         if self._gram is not None:
             return (self._gram @ a.flatten()).view_as(a)
-        weights = [as_row(t.kernel, w) for t, w in zip(self.engine.terms, self.weights(a))]
-        parts = [evaluate(self.engine.terms, weights, batch) for batch in self.train.batches()]
-        return self.train.gather(torch.cat(parts))
+        return self._outputs(self.weights(a))
 
     def weights(self, a: Tensor) -> list[Tensor]:
         """For each term, the flat `w = P Σ_i ψ(x_i, a_i)` for which `K(x, ·) a = ψ(x, ·) · w`."""
@@ -62,6 +60,13 @@ class KernelMatrix:
             solved = kernel.precondition(as_row(kernel, total))
             found.append(solved.flatten(kernel.shapes) * term.scale)
         return found
+
+    def refined(self, weights: list[Tensor], a: Tensor, ridge: float) -> list[Tensor]:
+        """The `weights` of `a`, without the rounding of a sum whose large terms cancel."""
+        if self._features is None:  # then no product is more exact than they are
+            return weights
+        lost = self.resolvent(ridge)((self(a) - self._outputs(weights))[None])[0] / ridge
+        return [own + more for own, more in zip(weights, self.weights(lost))]
 
     def resolvent(self, ridge: float) -> Operator:
         """`(I + K / ridge)⁻¹` on stacked operands where that is cheap, else the identity."""
@@ -102,6 +107,11 @@ class KernelMatrix:
             return (a - p * (moved - (p * moved).sum(1, keepdim=True))) / l2
 
         return solve
+
+    def _outputs(self, weights: list[Tensor]) -> Tensor:
+        own = [as_row(term.kernel, w) for term, w in zip(self.engine.terms, weights)]
+        parts = [evaluate(self.engine.terms, own, batch) for batch in self.train.batches()]
+        return self.train.gather(torch.cat(parts))
 
     def _project(self, a: Tensor) -> Tensor:
         """`Uᵀa`, (outputs that share a head, heads, D)."""

@@ -101,13 +101,13 @@ class SurrogateDerivative(KernelMachine):
         return engine
 
     def _closest(
-        self, matrix: KernelMatrix, fit: Callable[[float], Engine]
+        self, matrix: KernelMatrix, fit: Callable[[float, bool], Engine]
     ) -> tuple[float, Engine]:
         """The greatest `l2` that is near enough, or nearly as near as any; and its machine."""
         sample, fits = matrix.train.spread(_SAMPLE), list[tuple[float, float, Engine]]()
         for l2 in _DEFAULTS:
             try:
-                engine = fit(l2)
+                engine = fit(l2, bool(fits))
             except NumericalError:  # the kernel's precision allows no lower one
                 if not fits:
                     raise
@@ -128,18 +128,25 @@ class SurrogateDerivative(KernelMachine):
 
 
 def _fit(
-    matrix: KernelMatrix, offset: Tensor, centre: Tensor | None, tolerance: float, l2: float
+    matrix: KernelMatrix,
+    offset: Tensor,
+    centre: Tensor | None,
+    tolerance: float,
+    l2: float,
+    trial: bool = False,
 ) -> Engine:
     # Away from the squared loss, a tenth of the bound is nearer the typical curvature.
     typical = matrix.loss.steepness() / (10 if matrix.loss.link else 1)
-    solvers = matrix.resolvent(len(matrix.train) * l2 / typical), matrix.newton(l2)
+    solvers = matrix.resolvent(ridge := len(matrix.train) * l2 / typical), matrix.newton(l2)
     targets = matrix.targets if centre is None else matrix.targets - centre
-    limits: Any = l2, tolerance, matrix.problem.budget.queries
+    limits: Any = l2, tolerance, matrix.problem.budget.queries, trial
     values = solve(matrix, *solvers, matrix.loss, targets, offset, *limits)
-    pairs = zip(matrix.engine.terms, matrix.weights(values))
-    return Engine(
-        matrix.problem, [replace(t, importance=Dual(values, w, centre)) for t, w in pairs]
-    )
+    weights = matrix.weights(values)
+    if trial and matrix.loss.link is None:
+        weights = matrix.refined(weights, values, ridge)
+    pairs = zip(matrix.engine.terms, weights)
+    terms = [replace(t, importance=Dual(values, w, centre)) for t, w in pairs]
+    return Engine(matrix.problem, terms)
 
 
 def _is_linearised(engine: Engine) -> bool:

@@ -79,6 +79,7 @@ def solve(
     l2: float,
     tolerance: float,
     room: int,
+    trial: bool = False,
 ) -> Tensor:
     """The `α = −L′(g, targets) / (n · l2)` at which `g = K α + offset`.
 
@@ -92,6 +93,7 @@ def solve(
         newton: Applies that exactly, given `g` and `a`. It then replaces L-BFGS.
         tolerance: The largest gap between `K α + offset` and `g`, relative to the targets' size.
         room: Bytes for the history of L-BFGS.
+        trial: Give up early, since a higher `l2` will do.
     """
     n, size = len(targets), float(targets.square().mean().sqrt()) or 1.0
 
@@ -111,7 +113,7 @@ def solve(
     gradient = paired(residual(point))
     history: list[tuple[Tensor, Tensor, float]] = []
     memory = max(2, min(_MEMORY, room // (2 * point.nbytes)))
-    for _ in range(ITERATIONS):
+    for _ in range(ITERATIONS // 10 if trial else ITERATIONS):
         gap = float(gradient[1].abs().max()) / l2 / size
         if gap <= tolerance:
             return point[0] - gradient[0] / l2

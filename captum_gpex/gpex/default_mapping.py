@@ -75,7 +75,7 @@ class DefaultMapping:
         place = unit(torch.cat([unit(scores, linear), novelty], 1), linear)
         _, constant, rest = s["shares"].sqrt()
         shared = torch.cat([constant.expand(len(place), 1), rest * place], 1)
-        return _Placed(self, values, shared, scores.detach().norm(dim=1) / s["spread"].norm())
+        return _Placed(self, values, shared, scores.detach().norm(dim=1) / s["size"])
 
     def outputs(self, values: Tensor, heads: Heads) -> Tensor:
         """Some heads' outputs, from `Sample.values`."""
@@ -159,7 +159,8 @@ def _feature_state(hidden: Tensor, room: int) -> State:
     rank = min(room - (room > 1), *centred.shape)
     _, values, axes = torch.svd_lowrank(centred, min(rank + 8, *centred.shape), niter=3)
     s["axes"], values = axes[:, :rank].contiguous(), values[:rank] / len(centred) ** 0.5
-    s["spread"] = values + 1e-2 * values.norm() + 1e-12
+    s["size"] = values.norm() + 1e-6
+    s["spread"] = values + 1e-2 * s["size"]
     signs = _components(s, hidden[held])[1]
     s["usual"], s["leeway"] = signs.mean(0), signs.std(0, correction=0).clamp_min(0.05)
     s["novelty"] = hidden.new_full((int(room > 1),), NOVELTY)
@@ -173,7 +174,7 @@ def _components(s: State, hidden: Tensor) -> tuple[Tensor, Tensor]:
     scores = centred @ s["axes"]
     within = (scores / s["spread"]).square().sum(1, keepdim=True)
     outside = (centred - scores @ s["axes"].T).square().sum(1, keepdim=True)
-    outside = outside / s["spread"].square().sum()
+    outside = outside / s["size"] ** 2
     return scores, torch.cat([(within + 1).log(), (outside + 1e-3).log(), length, -length], 1)
 
 

@@ -209,9 +209,9 @@ class GPEX(KernelMachine):
     def _new_kernel(self) -> LearnedKernel:
         return LearnedKernel(self.layer, self.mapping, self.dim, self._noise)
 
-    def _pose(self, *_: Any, **__: Any) -> Problem:
+    def _pose(self, layer: Layer | None = None, **fields: Any) -> Problem:
         if self.layer is None and not self._format_1 and NextToken.suits(self.model):
-            return super()._pose("", NextToken)
+            return super()._pose("", network=NextToken)
         return super()._pose(self.layer)
 
     def _build(self, problem: Problem) -> Engine:

@@ -109,7 +109,9 @@ class LearnedKernel(Traced):
     def condition(self, sums: State) -> None:
         """Takes on the inducing points' statistics; see `SharedPosterior`."""
         like = torch.empty(0, device=self.network.device)
-        names = SharedPosterior.zeros(*sums["moment"].shape, 0, like)  # where no part is shared
+        names = SharedPosterior.zeros(
+            self.heads, sums["moment"].shape[1], 0, like
+        )  # where no part is shared
         sums = {name: sums.get(name, zeros).to(zeros) for name, zeros in names.items()}
         self.state.update(sums)
         self.posterior = SharedPosterior(sums, self.noise or float(self.state["noise"]))

@@ -13,7 +13,7 @@ from .kernel import LearnedKernel
 from .lookups import Blanks
 from .parts import Entries, Parts, Regions, is_image
 
-EVIDENCE = 0.7
+EVIDENCE = 1.0
 _TYPICAL = 256  # training examples, whose median stands in for a hidden feature
 
 
@@ -75,7 +75,9 @@ class Occlusion:
                 own.copy_(own.to(parts.fill).lerp(parts.fill, masks.to(parts.fill)))
             with self.blanks.at(number, own, masks) if parts.fill is None else nullcontext():
                 vectors = self.kernel.differentiable(copies)
-            yield torch.stack([vectors.directions(head.expand(len(own))), vectors.evidence(head)], 1)
+            yield torch.stack(
+                [vectors.directions(head.expand(len(own))), vectors.evidence(head)], 1
+            )
 
     def _repeats(self, row: int) -> bool:
         return all(map(torch.equal, *(self.batch[at : at + 1].tensors() for at in (row - 1, row))))

@@ -80,8 +80,8 @@ class SimilarityMap(Attribution):
             shapes = [tensor.shape for tensor in given.tensors()]
             shapes = shapes[: len(shapes) - len(Batch((extra,)).tensors())]
             found = (
-                map(partial(_padded, batch), self._maps(engine, batch, *rest, len(shapes)), shapes)
-                for batch, *rest in paired(engine, inputs, other, target, extra)
+                map(partial(_padded, b), self._maps(engine, b, heads, u, len(shapes)), shapes)
+                for b, heads, u in paired(engine, inputs, other, target, extra)
             )
             maps = iter([torch.cat(parts) for parts in zip(*found)])
         like = given.kwargs if isinstance(inputs, Mapping) else inputs

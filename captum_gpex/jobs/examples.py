@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-__lazy_modules__ = ["PIL", "PIL.Image", "captum_gpex.visualization._parts", "captum_gpex.visualization.words"]
+__lazy_modules__ = [
+    "PIL",
+    "PIL.Image",
+    "captum_gpex.visualization._parts",
+    "captum_gpex.visualization.words",
+]
 
 import base64
 import io

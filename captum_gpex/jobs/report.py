@@ -111,10 +111,10 @@ def report(
     variance = explainer.posterior(inputs).variance.cpu()[range(len(heads)), heads]
     maps, others = [], []
     for query, head, indices in zip(queries, heads, neighbors.indices.tolist()):
-        batches = [*map(examples.read, indices)]
-        own, theirs = both_sides(explain, query, batches, head)
+        alike = [*map(examples.read, indices)]
+        own, theirs = both_sides(explain, query, alike, head)
         maps.append(torch.stack([each[examples.shown(query)] for each in own]))
-        others.append([each[examples.shown(batch)] for each, batch in zip(theirs, batches)])
+        others.append([each[examples.shown(batch)] for each, batch in zip(theirs, alike)])
     return replace(found, neighbors=neighbors, variance=variance, maps=maps, neighbor_maps=others)
 
 
