@@ -50,6 +50,11 @@ class KernelMatrix:
             return (self._gram @ a.flatten()).view_as(a)
         return self._outputs(self.weights(a))
 
+    @property
+    def is_held(self) -> bool:
+        """Whether a product takes no pass over the data."""
+        return self._features is not None or self._gram is not None
+
     def weights(self, a: Tensor) -> list[Tensor]:
         """For each term, the flat `w = P Σ_i ψ(x_i, a_i)` for which `K(x, ·) a = ψ(x, ·) · w`."""
         found = []

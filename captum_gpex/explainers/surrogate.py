@@ -114,8 +114,9 @@ class SurrogateDerivative(KernelMachine):
                 break
             values = torch.cat([self._predict(engine, b) for b in matrix.train.batches(sample)])
             miss = matrix.train.first(matrix.loss.miss(values, matrix.targets[sample]))
+            stalls = bool(fits) and miss > 0.9 * fits[-1][0]
             fits.append((miss, l2, engine))
-            if miss <= 1:
+            if miss <= 1 or (stalls and not matrix.is_held):
                 break
         enough = max(1, 1.1 * min(miss for miss, _, _ in fits))
         return next((l2, engine) for miss, l2, engine in fits if miss <= enough)

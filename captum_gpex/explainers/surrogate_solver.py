@@ -113,7 +113,7 @@ def solve(
     gradient = paired(residual(point))
     history: list[tuple[Tensor, Tensor, float]] = []
     memory = max(2, min(_MEMORY, room // (2 * point.nbytes)))
-    for _ in range(ITERATIONS // 10 if trial else ITERATIONS):
+    for _ in range(math.ceil(ITERATIONS / (10 if trial else 1))):
         gap = float(gradient[1].abs().max()) / l2 / size
         if gap <= tolerance:
             return point[0] - gradient[0] / l2
