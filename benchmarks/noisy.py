@@ -183,6 +183,10 @@ TASKS = {
     "tags": fine(
         *(partial(word_tags, 600), tagger, adamw(1e-3), 6), change=partial(one_entry, other_class)
     ),
+    "minilm_tags": fine(
+        *(partial(word_tags, 600), partial(tagger, MINILM), adamw(3e-4), 2),
+        change=partial(one_entry, other_class),
+    ),
     "values": Noisy(
         *(partial(tensors, table, "friedman", 2000), tasks.regressor, adam(1e-2), 60),
         change=other_value,
@@ -199,10 +203,6 @@ TASKS = {
     "minilm_lora": fine(
         partial(sentences, MINILM, "toxicity", 24, 600),
         *(partial(tuned.with_lora, tuned.classifier, MINILM, "SEQ_CLS"), adamw(3e-3), 4),
-    ),
-    "minilm_tags": fine(
-        *(partial(word_tags, 600), partial(tagger, MINILM), adamw(3e-4), 2),
-        change=partial(one_entry, other_class),
     ),
     "mlp_20": Noisy(digits, tasks.mlp, adam(3e-3), 30, noise=0.2),
     "attention": Noisy(

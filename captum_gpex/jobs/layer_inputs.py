@@ -17,7 +17,7 @@ from ..problem.batch import MASK
 from ..tensors import at_least_single, close
 
 _MAP_NUMBERS = 1024  # to which a feature map is pooled, unless it has more channels
-_WIDEST = 2**15  # numbers in all layers, beyond which only every few count
+_WIDEST = 2**15, 2**12  # numbers of an example and of a token, beyond which every few layers count
 _VOCABULARY = 1000  # tokens; among fewer, which of them occur says little
 _POOLS = {nn.Conv2d: F.adaptive_avg_pool2d, nn.Conv3d: F.adaptive_avg_pool3d}
 
@@ -49,7 +49,7 @@ class LayerInputs:
         self.names = [name for name in alone[0] if all(name in each for each in alone)]
         self.names = self.names[: math.ceil(share * len(self.names))]
         width = sum(alone[0][name].shape[-1] for name in self.names)
-        self.names = self.names[:: max(1, math.ceil(width / _WIDEST))]
+        self.names = self.names[:: max(1, math.ceil(width / _WIDEST[by_token]))]
         if not self.names:
             raise InputError(
                 "No submodule of the model with a weight matrix was called on a tensor; expected "
