@@ -204,6 +204,7 @@ def image_maps(name, folder):
     methods = {
         "SimilarityMap": cg.SimilarityMap(gpex).attribute,
         "fine=True": cg.SimilarityMap(gpex, fine=True).attribute,
+        "Chance": lambda x, *_: torch.rand_like(x),
         "Grad-CAM": lambda *pair: grad_cam(gpex, IMAGES[name], *pair),
         "Integrated gradients": lambda x, z, head: IntegratedGradients(gpex.similarity).attribute(
             x, x.mean((2, 3), keepdim=True).expand_as(x), None, (z, head), 16, "gausslegendre"
@@ -223,7 +224,7 @@ def image_maps(name, folder):
             seconds = process_time() - start
             ranks = [spearmanr((heat * g).sum((1, 2, 3)), -each)[0] for g, each in zip(grids, left)]
             coarse = F.avg_pool2d(heat, 8)
-            top = F.interpolate((coarse > coarse.quantile(0.8)).float(), side) > 0
+            top = grids[1][(heat * grids[1]).sum((1, 2, 3)).topk(5).indices].any(0)
             fall = -gpex.similarity(torch.cat([x, blurred.where(top, x)]), z, head).diff()
             kept_variance = coarse.var(correction=0) / heat.var(correction=0)
             found[method].append([*ranks, float(fall), float(kept_variance), seconds])

@@ -24,6 +24,7 @@ NOVELTY = 0.05  # for each deviation beyond two
 SHRINKAGE = 1e-4  # of an output's variation, that the default noise may cost
 _ROUNDING = 0.03  # of noise times inducing points, below which float32 would blur the scores
 _SAMPLE = 8192  # examples
+_BRANCHES = 3  # last layers, that are read side by side
 
 
 class Sample(NamedTuple):
@@ -121,14 +122,17 @@ class _Placed(Vectors):
 def fit_default(problem: Problem, dim: int, inducing: int) -> tuple[State, State, Sample]:
     """The mapping's state; the noise and the prior's mean that suit it; and what was read."""
     network, probe = problem.network, problem.probe
-    s = {"taps": torch.tensor(taps := find_taps(problem)).long().view(-1, len(Tap._fields))}
+    taps = find_taps(problem)
+    if sum(tap.last for tap in taps) > _BRANCHES:  # a residual stream: the outputs are the features
+        taps = []
+    s = {"taps": torch.tensor(taps).long().view(-1, len(Tap._fields))}
     outputs, blocks, _ = read(network, network.place(probe.batch), taps)
     s["narrow"] = torch.tensor(_is_narrow(_last_layer(network, taps), blocks[0], outputs))
     mapping = DefaultMapping(s, network)
     sample = _sample(problem, mapping)
     values, hidden = _ordinary(sample.values, sample.hidden)
     reseed(problem.seed, 0)  # the model may have drawn numbers, once for each batch
-    s |= _feature_state(hidden, dim - 3)
+    s |= _feature_state(hidden.cpu(), dim - 3)
 
     ranges, means, deviations = [], [], []
     for heads in spans(problem.width, len(values)):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from .kernel import LearnedKernel
 from .lookups import Blanks
 from .parts import Entries, Parts, Regions, is_image
 
-EVIDENCE = 1.0
 _TYPICAL = 256  # training examples, whose median stands in for a hidden feature
 
 
@@ -42,7 +40,7 @@ class Occlusion:
         """The fall in each row's similarity, spread over the entries of its input `number`.
 
         A fall alone is negative for what both examples show, if this one shows it more. So the
-        loss of the partner's evidence is added, at a fixed share of the falls' deviation.
+        loss of the partner's evidence is added, scaled to the falls' deviation.
 
         A row that repeats the one before it needs no passes, whatever its partner.
         """
@@ -55,7 +53,7 @@ class Occlusion:
                 found = torch.cat([*self._directions(number, row, parts, heads[row])])
             fall, lost = ((found[-1] - found[:-1]) @ partner).T
             scale = (fall - fall.mean()).norm() / (lost - lost.mean()).norm()
-            maps.append(parts.spread(fall + EVIDENCE * (scale * lost).nan_to_num(0, 0, 0)))
+            maps.append(parts.spread(fall + (scale * lost).nan_to_num(0, 0, 0)))
         return torch.stack(maps)
 
     def _parts(self, number: int, row: int, typical: Tensor | None) -> Parts:
@@ -88,6 +86,6 @@ class Occlusion:
         sample = self.kernel.context.probe.sample
         sample = train.read(train.spread(_TYPICAL)) if train.is_even else sample
         named = {key: sample.kwargs.get(key, value) for key, value in self.batch.kwargs.items()}
-        values = dict(zip(count(), replace(sample, kwargs=named).tensors())).get(number, own)
+        values = [*replace(sample, kwargs=named).tensors()[number:], own][0]
         same = values.shape[1:] == own.shape[1:]
         return (values.median(0).values if same else values.median()).to(own)

@@ -64,12 +64,18 @@ class Regions(Parts):
 
 
 class Entries(Parts):
-    """Each entry that `live` marks: a token, a table's cell. Very many are taken in runs."""
+    """Each entry that `live` marks: a token, a table's cell.
+
+    Very many are taken in runs, which for a sequence of vectors are its steps.
+    """
 
     def __init__(self, live: Tensor, fill: Tensor | None) -> None:
         total = int(live.sum())
         self.count, self.fill = total if total <= _MOST else _RUNS, fill
         order = (live.flatten().cumsum(0) - 1).view(live.shape)
+        if total > _MOST and live.ndim == 2 and 8 <= len(live) <= _MOST:
+            self.count = total = len(live)
+            order = torch.arange(total, device=live.device)[:, None]
         self.owners = torch.where(live, order * self.count // max(total, 1), self.count)
 
     def masks(self, parts: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class Reading(NamedTuple):
 
 
 def find_taps(problem: Problem) -> list[Tap]:
-    """The last layers on every path to the outputs, and the layer before them.
+    """The last layers on every path to the outputs, and a dense layer before them.
 
     Two batch sizes must agree, so that a time axis is never taken for the batch's.
     """
@@ -140,15 +140,10 @@ def _find(network: Network, batch: Batch) -> list[Tap]:
             taps.append(Tap(position, True, False, factor))
     reached = _reached([hidden for _, hidden, _ in last], calls)
     for position, hidden, _ in [call for node, call in calls.items() if node in reached][-1:]:
-        # Raw inputs are not the model's view, and sequences carry their padding.
+        # Raw inputs are not the model's view, sequences carry their padding, and maps add nothing.
         learned = _reached([hidden], calls) & calls.keys()
-        flat = hidden.ndim == 2 or isinstance(list(network.model.modules())[position], nn.Conv2d)
-        if (
-            learned
-            and flat
-            and len(hidden) == len(batch)
-            and position not in [t.module for t in taps]
-        ):
+        flat = hidden.ndim == 2 and len(hidden) == len(batch)
+        if learned and flat and position not in [tap.module for tap in taps]:
             taps.append(Tap(position, False, outputs.ndim <= 2))
     return list(dict.fromkeys(taps))
 

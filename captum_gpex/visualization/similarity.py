@@ -1,6 +1,8 @@
 """A query's neighbours, and what makes each pair alike: regions, words or a table's cells."""
 
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
@@ -12,7 +14,6 @@ from torch import Tensor
 from ..engine import Queries
 from ..errors import InputError
 from ..gpex.explainer import GPEX
-from ..gpex.parts import is_image
 from ..gpex.similarity_map import SimilarityMap, both_sides
 from ..problem import Batch, Problem, map_tensors
 from . import _parts
@@ -77,7 +78,8 @@ def plot_similarity(
     first = one.tensors()[0][0]
     if feature_names is None and token_input(one) is not None and not first.is_floating_point():
         return _texts(one, pairs, tokenizer)
-    if feature_names is None and is_image(first):
+    flat = first.numel() >= 64 and math.isqrt(first.numel()) ** 2 == first.numel()
+    if feature_names is None and (first.ndim > 1 or flat):
         return _images(one, pairs, mean, std)
     return _table(one, pairs, feature_names, mean, std)
 
@@ -94,7 +96,7 @@ def _one(problem: Problem, query: Any, tokenizer: Any) -> Batch:
         named = {key: value for key, value in encoded.items() if key in probe.keywords}
         query = named or (encoded["input_ids"], encoded["attention_mask"])[: len(probe.inputs)]
     elif isinstance(query, Mapping):
-        query = {k: torch.as_tensor(v) for k, v in query.items() if k in probe.keywords}
+        query = {key: _numbers(value) for key, value in query.items()}
     elif not isinstance(query, tuple):
         query = torch.as_tensor(query)
     if (given := Batch((query,)).tensors()) and given[0].ndim < probe.tensors()[0].ndim:
@@ -102,6 +104,13 @@ def _one(problem: Problem, query: Any, tokenizer: Any) -> Batch:
     if (queries := Queries(problem, query, labelled=False)).count != 1:
         raise InputError(f"query holds {queries.count} examples; expected one. Draw each alone.")
     return next(queries.batches(1))
+
+
+def _numbers(value: Any) -> Any:
+    """A tensor, unless it is a column of another kind, such as the raw text."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        return torch.as_tensor(value)
+    return value
 
 
 def _label(problem: Problem, batch: Batch, classes: Classes) -> str:
