@@ -1,4 +1,4 @@
-"""How faithful GPEX is, and how good its neighbours are. Prints the tables of docs/fidelity.md.
+"""GPEX on small networks. Prints their tables in docs/fidelity.md.
 
 python -m benchmarks.fidelity --data FOLDER [TABLE ...]
 """
@@ -6,8 +6,8 @@ python -m benchmarks.fidelity --data FOLDER [TABLE ...]
 import argparse
 from dataclasses import replace
 from functools import partial
-from itertools import product
-from time import perf_counter
+from time import process_time
+from timeit import timeit
 
 import torch
 import torch.nn.functional as F
@@ -99,9 +99,9 @@ def trained(name, folder=None):
 
 def measured(gpex, test_set):
     """A row of a table."""
-    start = perf_counter()
+    start = process_time()
     gpex.fit()
-    seconds, found = perf_counter() - start, gpex.fidelity(test_set)
+    spent, found = process_time() - start, gpex.fidelity(test_set)
     shares = found.agreement, found.model_accuracy, found.surrogate_accuracy
     return {
         "Heads": str(len(found.correlation)),
@@ -110,7 +110,7 @@ def measured(gpex, test_set):
             name: "" if share is None else f"{share:.2%}"
             for name, share in zip(("Same decision", "Network's accuracy", "GP's accuracy"), shares)
         },
-        "Fit (s)": f"{seconds:.1f}",
+        "Fit (s)": f"{spent:.1f}",
     }
 
 
@@ -123,9 +123,8 @@ def defaults(folder):
 
 def inducing(folder):
     model, train_set, test_set = trained("cifar10", folder)
-    for count, noise in [(30, 1), (100, 1), (300, 1), (1000, 1), (5000, 1), (100, 0.01)]:
-        gpex = cg.GPEX(model, train_set, inducing=count, noise=noise)
-        yield f"{count:,}, noise {noise}", measured(gpex, test_set)
+    for count in 30, 100, 300, 1000:
+        yield f"{count:,}", measured(cg.GPEX(model, train_set, inducing=count), test_set)
 
 
 def neighbours(folder):
@@ -148,44 +147,46 @@ def neighbours(folder):
         yield name, {title: f"{share:.1%}" for title, share in shares.items()}
 
 
-def variance(folder):
-    """The mean posterior variance on altered test images, relative to that on the real ones."""
-    for name in ("mnist", "cifar10", "kather"):
+def awkward(folder):
+    """Regressions on 300 rows: the worst error, as a share of the output's deviation."""
+    inputs = {
+        "Plain": torch.randn(800, 6),
+        "Outputs 300 deviations from zero": torch.randn(800, 6),
+        "Inputs 100 deviations from zero": torch.randn(800, 6) + 100,
+        "Log-normal inputs": (1.5 * torch.randn(800, 6)).exp(),
+        "One row of −999": torch.randn(800, 6).index_fill(0, torch.tensor(5), -999),
+    }
+    kinds = {
+        "GPEX": cg.GPEX,
+        "with `noise=1`": partial(cg.GPEX, noise=1),
+        "Surrogate": cg.SurrogateDerivative,
+        "with `l2=0.02`": partial(cg.SurrogateDerivative, l2=0.02),
+    }
+    for name, x in inputs.items():
+        model = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 2)).requires_grad_(False)
+        model[2].bias += 300 * name.startswith("Outputs") * model(x).std(0)
+        data = TensorDataset(x[:300], model(x[:300]))
+        found = {title: kind(model, data).fidelity(x[300:]) for title, kind in kinds.items()}
+        yield name, {k: f"{(f.error / f.outputs.std(0)).max():.1%}" for k, f in found.items()}
+
+
+def seconds(folder):
+    """A fit to all of MNIST, an epoch of the model's own training, and 100 queries."""
+    for name in "mnist", "mnist_mlp":
         model, train_set, test_set = trained(name, folder)
-        gpex, x = cg.GPEX(model, train_set), test_set.tensors[0][:1000]
-        low, high = x.aminmax()
-        altered = {
-            "Gaussian noise": torch.randn_like(x),
-            "Uniform noise": low + (high - low) * torch.rand_like(x),
-            "Negatives": low + high - x,
-            "Shuffled pixels": x.flatten(2)[..., torch.randperm(x[0, 0].numel())].view_as(x),
-            "Black": torch.full_like(x, low),
+        task, x = replace(CLASSIFIERS[name], epochs=1), test_set.tensors[0][:100]
+        gpex = cg.GPEX(model, train_set)
+        calls = {
+            "An epoch": partial(train, task, task.model(), train_set),
+            "`fit`": gpex.fit,
+            "`neighbors`": partial(gpex.neighbors, x),
+            "`attribute`": partial(gpex.attribute, x, k=10),
+            "`posterior`": partial(gpex.posterior, x),
+            "Maps": partial(cg.SimilarityMap(gpex).attribute, x, x.flip(0)),
+            "Fine maps": partial(cg.SimilarityMap(gpex, fine=True).attribute, x, x.flip(0)),
         }
-        usual = gpex.posterior(x).variance.mean()
-        yield (
-            name,
-            {k: f"{gpex.posterior(v).variance.mean() / usual:.1f}×" for k, v in altered.items()},
-        )
-
-
-def occlusion(folder):
-    """The fall in similarity to the nearest neighbour when a twentieth of the query is blanked."""
-    for name, fine in [("mnist", None), *product(("cifar10", "kather"), (None, False))]:
-        model, train_set, test_set = trained(name, folder)
-        gpex, x = cg.GPEX(model, train_set), test_set.tensors[0][:200]
-        heads, z = model(x).argmax(1), train_set[gpex.neighbors(x, k=1).indices[:, 0]][0]
-        maps = cg.SimilarityMap(gpex, fine=fine).attribute(x, z, heads).sum(1).flatten(1)
-        row = {}
-        for title, ranking in {
-            "Highest": maps,
-            "Another query's highest": maps.roll(1, 0),
-            "Lowest": -maps,
-        }.items():
-            gone = ranking.topk(maps.shape[1] // 20).indices
-            kept = torch.ones_like(maps).scatter(1, gone, 0).view_as(x[:, :1])
-            fall = gpex.similarity(x, z, heads) - gpex.similarity(x * kept, z, heads)
-            row[title] = f"{fall.mean():.3f}"
-        yield name + ", fine=False" * (fine is False), row
+        times = {title: timeit(call, timer=process_time, number=1) for title, call in calls.items()}
+        yield name, {title: f"{value:.2g}" for title, value in times.items()}
 
 
 def paper(folder):
@@ -198,26 +199,6 @@ def paper(folder):
             model, TensorDataset(*train_set[:5000]), mapping=small_cnn()[:-1], training=settings
         )
         yield f"mixing={mixing}", measured(gpex, test_set)
-
-
-def resnet(folder):
-    """ResNet-18 with ImageNet weights and a new linear head, on CIFAR-10 enlarged to 64 pixels."""
-    from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
-    from torchvision.models import resnet18
-    from torchvision.transforms import Normalize
-
-    body = resnet18()
-    body.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    body.fc = nn.Identity()
-    imagenet = Normalize([-0.03, -0.088, -0.188], [0.458, 0.448, 0.45])  # for pixels in [-1, 1]
-    model = nn.Sequential(imagenet, nn.Upsample(64, mode="bilinear"), body, nn.Linear(512, 10))
-    train_set, test_set = cifar(2000, folder)
-    with torch.no_grad():
-        features = torch.cat([model[:-1].eval()(x) for x in train_set.tensors[0].split(100)])
-    task = replace(CLASSIFIERS["cifar10"], epochs=30)
-    train(task, model[-1], TensorDataset(features, train_set.tensors[1]))
-    yield "resnet18", measured(cg.GPEX(model, train_set), test_set)
 
 
 def million(folder):
@@ -233,21 +214,21 @@ def million(folder):
     )
     cg.GPEX(model, TensorDataset(x[:500])).fit()  # loads every library
     before, gpex = peak(), cg.GPEX(model, TensorDataset(x), memory_budget=2**28)
-    row, start = measured(gpex, torch.randn(1000, 16)), perf_counter()
+    row, start = measured(gpex, torch.randn(1000, 16)), process_time()
     gpex.neighbors(x[:100])
-    row["100 queries (s)"] = f"{perf_counter() - start:.1f}"
+    row["100 queries (s)"] = f"{process_time() - start:.1f}"
     yield "1,000,000", row | {"Growth of peak memory (MiB)": f"{peak() - before:.0f}"}
 
 
 def main():
     tables = {
-        t.__name__: t
-        for t in (million, defaults, inducing, neighbours, variance, occlusion, paper, resnet)
+        t.__name__: t for t in (million, defaults, inducing, neighbours, awkward, seconds, paper)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(tables)}")
     parser.add_argument("--data", help="the folder that benchmarks/datasets.py describes")
     arguments = parser.parse_args()
+    torch.set_num_threads(1)
     for name in arguments.tables or tables:
         torch.manual_seed(0)
         print(f"\n## {name}\n\n{by_rows(tables[name](arguments.data))}", flush=True)

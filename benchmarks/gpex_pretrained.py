@@ -211,7 +211,9 @@ def image_maps(name, folder):
         ),
     }
     found = {method: [] for method in methods}
-    for x, z, head in pairs(task, gpex, (task.test[i] for i in range(PAIRS))):
+    for x, z, head in pairs(
+        task, gpex, (task.test[i] for i in range(PAIRS if name in MAIN else PAIRS // 2))
+    ):
         grids, side = [blocks(count, x.shape[-1]) for count in (4, 5)], x.shape[-1]
         grey, blurred = (
             x.mean((2, 3), keepdim=True),

@@ -74,16 +74,17 @@ def test_three_rows_of_similarity():
     for ax, sides in ((middle, (z[None], x)), (bottom, (x, z[None]))):
         heat = cg.SimilarityMap(gpex).attribute(*sides, target=3)[0, 0].flatten()
         image, shown = sides[0].flatten() / 2 + 0.5, pixels(ax)[3::7, 3::7, 2].flatten()
-        high, low = heat > heat.quantile(0.95), heat < heat.quantile(0.3)
-        assert_close(shown[high], image[high])
-        assert (shown[low] < 0.6 * image[low]).all()
+        lit = torch.isclose(shown, image)
+        assert 0.02 < lit.float().mean() < 0.4 and heat[lit].mean() > heat.quantile(0.8)
 
 
-def test_fine_maps_have_more_outline():
-    x = digits()[1].tensors[0][:1]
-    both = (pixels(viz.plot_similarity(digit_gpex(), x, 1, fine=f).axes[3]) for f in (False, True))
-    coarse, fine = ((shown[..., 0] - shown[..., 2] == 1).sum() for shown in both)
-    assert fine > coarse
+def test_fine_maps_light_single_pixels():
+    x, gpex = digits()[1].tensors[0][:1], digit_gpex()
+    z = gpex.train_dataset[gpex.neighbors(x, 1).indices[0]][0]
+    heat = cg.SimilarityMap(gpex, fine=True).attribute(x, z)[0, 0]
+    shown = pixels(viz.plot_similarity(gpex, x, 1, fine=True).axes[5])[::7, ::7, 0]
+    high, low = heat > heat.quantile(0.99), heat <= heat.median()
+    assert_close((shown[high], shown[low]), (x[0, 0][high], 0.1 + x[0, 0][low] / 4))
 
 
 def test_scatter_plots_and_heat_maps_mark_disagreements():

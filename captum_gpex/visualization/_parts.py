@@ -17,7 +17,9 @@ type Found = tuple[Tensor, Tensor]  # (indices, scores), as `neighbors` and any 
 type Statistic = float | Sequence[float]
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's text is never markup
-_SIDE, _LINE = 200, (1.0, 0.85, 0.0)  # pixels up to which a marked image is enlarged; a colour
+_SIDE = 200  # pixels, up to which a marked image is enlarged
+_BLUR = 18  # deviations of the blur, along a side
+_LINE = 1.0, 0.85, 0.0
 
 
 def groups(found: Found | Mapping[str, Found], queries: int, examples: int) -> dict[str, Found]:
@@ -83,19 +85,28 @@ def displayable(
     return [image.clamp(0, 1).expand(-1, -1, 3) for image in shown]
 
 
-def spotlit(image: Tensor, shares: Tensor) -> Tensor:
-    """A displayable image, lit where its map is high, with a line around the highest quarter."""
-    heat = channels_last(shares).sum(2).float()[None, None]
-    if (factor := _SIDE // max(heat.shape)) > 1:  # so that the line is thin
-        heat = F.interpolate(heat, scale_factor=factor, mode="bilinear")
-        image = image.repeat_interleave(factor, 0).repeat_interleave(factor, 1)
-    low, edge, high = heat.quantile(torch.tensor([0.4, 0.75, 0.85]))
-    light = ((heat - low) / (high - low)).nan_to_num(0).clamp(0, 1)[0, 0, ..., None]
-    inside, reach = (heat > edge).float(), max(1, max(heat.shape) // 128)
-    line = (F.max_pool2d(inside, 2 * reach + 1, 1, reach) > inside)[0, 0, ..., None]
+def spotlit(image: Tensor, shares: Tensor, fine: bool = False) -> Tensor:
+    """A displayable image, lit where its map is high.
+
+    A line surrounds what is at least half way from the map's median to its peak. Unless the map is
+    `fine`, it is smoothed first, so that the line does not follow the grid of its regions.
+    """
+    heat = channels_last(shares).sum(2).float()
+    factor = max(1, _SIDE // max(heat.shape))
+    for axis in 0, 1:
+        heat, image = (each.repeat_interleave(factor, axis) for each in (heat, image))
+    if not fine:
+        down, across = (torch.linspace(0, _BLUR, size) for size in heat.shape)
+        down, across = ((-((at - at[:, None]) ** 2) / 2).softmax(1) for at in (down, across))
+        heat = down @ heat @ across.T
+    low, high = heat.median(), heat.quantile(0.99)
+    height = ((heat - low) / (high - low)).nan_to_num(0)
     shade = 0.1 + 0.25 * image.mean(2, keepdim=True)
-    lit = shade.lerp(image, light)
-    return lit.where(~line, torch.tensor(_LINE)) if line.float().mean() < 0.1 else lit
+    lit = shade.lerp(image, (2.5 * height - 0.25).clamp(0, 1)[..., None])
+    reach = max(1, max(heat.shape) // 90)
+    outside = F.pad((height <= 0.5).float(), [reach] * 4, value=1)[None]
+    line = (height > 0.5) & (F.max_pool2d(outside, 2 * reach + 1, 1)[0] > 0)
+    return lit if fine else lit.where(~line[..., None], torch.tensor(_LINE))
 
 
 def channels_last(image: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ def plot_similarity(
         return _texts(one, pairs, tokenizer)
     flat = first.numel() >= 64 and math.isqrt(first.numel()) ** 2 == first.numel()
     if feature_names is None and (first.ndim > 1 or flat):
-        return _images(one, pairs, mean, std)
+        return _images(one, pairs, mean, std, explain.fine)
     return _table(one, pairs, feature_names, mean, std)
 
 
@@ -119,7 +119,9 @@ def _label(problem: Problem, batch: Batch, classes: Classes) -> str:
     return _parts.label_text(batch.labels[0], _parts.names_of(problem.network, classes))
 
 
-def _images(query: Batch, pairs: list[_Pair], mean: Statistic, std: Statistic) -> Figure:
+def _images(
+    query: Batch, pairs: list[_Pair], mean: Statistic, std: Statistic, fine: bool
+) -> Figure:
     images = [batch.tensors()[0][0] for batch in (query, *(pair.batch for pair in pairs))]
     own, *shown = _parts.displayable(images, mean, std)
     figure, axes = plt.subplots(
@@ -131,8 +133,8 @@ def _images(query: Batch, pairs: list[_Pair], mean: Statistic, std: Statistic) -
         ax.axis("off")
     for pair, image, (top, middle, bottom) in zip(pairs, shown, axes.T[1:]):
         _parts.draw(top, image, pair.caption, f"similarity {pair.score:.3f}")
-        _parts.draw(middle, _parts.spotlit(image, pair.own[0]))
-        _parts.draw(bottom, _parts.spotlit(own, pair.query[0]))
+        _parts.draw(middle, _parts.spotlit(image, pair.own[0], fine))
+        _parts.draw(bottom, _parts.spotlit(own, pair.query[0], fine))
     return figure
 
 
