@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import captum_gpex as cg
+from captum_gpex.ensemble.plan import Sources
 from captum_gpex.errors import BudgetError, InputError, NumericalError
 from captum_gpex.jobs import evidence, noise
 from captum_gpex.jobs.layer_inputs import LayerInputs
@@ -185,6 +186,18 @@ def test_a_large_text_model_without_a_base_is_judged_by_its_words(monkeypatch):
     assert torch.equal(model(x).argmax(1), y)
     found = cg.audit(model, TensorDataset(x, y))
     assert wrong[found.indices[:20]].sum() >= 19 and 18 <= found.count <= 23
+
+
+def test_frozen_word_vectors_count_for_what_they_know():
+    """No word occurs twice, so only its vector tells its class."""
+    torch.manual_seed(0)
+    true, wrong = torch.arange(100) % 2, torch.arange(100) < 10
+    vectors = torch.randn(1000, 4) + 6 * (torch.arange(1000) % 2)[:, None]
+    model = nn.Sequential(nn.Embedding.from_pretrained(vectors), nn.Flatten(), nn.Linear(4, 2))
+    data = TensorDataset(torch.arange(100)[:, None], true ^ wrong)
+    with cg.recommended(model, data)._session() as problem:
+        predicted = (own := evidence.Evidence(problem, Sources())).process(own.targets)
+    assert torch.equal(predicted.argmax(2)[:, 0], true[own.units.owners])
 
 
 def test_images_that_differ_in_texture_alone(monkeypatch):

@@ -149,11 +149,14 @@ class Textures(LayerInputs):
 
 
 def reads_words(problem: Problem) -> bool:
-    """Whether the model gets nothing but ids, which it looks up in a vocabulary."""
-    batch = problem.probe.batch
+    """Whether the model gets nothing but ids, which it looks up in a vocabulary that it trained."""
+    batch, network = problem.probe.batch, problem.network
     numbers = [t for t in batch.tensors() if t is not batch.keywords.get(MASK)]
-    tables = (m for m in problem.network.model.modules() if isinstance(m, nn.Embedding))
-    vocabulary = any(table.num_embeddings >= _VOCABULARY for table in tables)
+    trained = set(network.parameter_names())
+    vocabulary = any(
+        isinstance(m, nn.Embedding) and m.num_embeddings >= _VOCABULARY and f"{n}.weight" in trained
+        for n, m in network.model.named_modules()
+    )
     return vocabulary and not any(t.is_floating_point() for t in numbers)
 
 
