@@ -19,6 +19,8 @@ from benchmarks.tables import by_rows
 from captum_gpex.storage.digest import digest
 from captum_gpex.tensors import seeded
 
+TASKS = "bert", "cifar_cnn", "mlp_20", "cnn_memorised", "cnn"
+
 
 def row(bench, seeds):
     size = len(bench.y)
@@ -64,7 +66,7 @@ def language(seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=["bert", "cifar_cnn", "mlp_20", "cnn"])
+    parser.add_argument("tasks", nargs="*", default=TASKS)
     parser.add_argument("--noise", type=float, help="the share of wrong labels, if not the task's")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--language", action="store_true", help="a language model instead")

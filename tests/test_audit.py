@@ -109,6 +109,14 @@ def test_the_noise_of_simulated_labels_is_recovered(pattern):
     assert not pattern or odds[given % 2 == 0].sigmoid().mean() < 0.03
 
 
+def test_wrong_labels_between_classes_that_lie_far_apart_are_all_counted():
+    torch.manual_seed(0)
+    true = torch.arange(300) % 2
+    lead, given = 20 * true - 10 + torch.randn(300), (true ^ (torch.arange(300) < 30))[:, None]
+    odds, _ = noise.confusion([torch.stack([-lead, lead], 1)[:, None]], given).verdict(given)
+    assert odds.sigmoid().sum().item() == pytest.approx(30, abs=2)
+
+
 class SequenceFirst(nn.Module):
     def __init__(self, shuffle):
         super().__init__()

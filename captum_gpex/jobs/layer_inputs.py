@@ -140,9 +140,8 @@ class Textures(LayerInputs):
         self.widths, self.bags = [1] * sum(self.widths), [False] * sum(self.widths)
 
     def _pool(self, layer: nn.Module, x: Tensor, batch: Batch, axis: int) -> Tensor | None:
-        if x.ndim != 4 or len(x) % len(batch):
+        if len(x := at_least_single(x).reshape(-1, *x.shape[-3:])) % len(batch):
             return None
-        x = at_least_single(x)
         spread, mean = torch.std_mean(x, (2, 3), correction=0)
         roughness = (x - x.roll(1, 2)).abs().mean((2, 3))
         return torch.cat([mean, spread, roughness], 1).unflatten(0, (len(batch), -1)).mean(1)

@@ -12,6 +12,9 @@ from ..tensors import seeded
 
 _FITTED = 2**18  # numbers of one view, beyond which a sample of the units fits the noise
 _PATTERN = 5.0  # the log-likelihood for each class by which a pattern must beat even noise
+# The views' expected total weight. Where classes lie far apart, noisy labels and vague predictions
+# fit equally well, and this decides for the noise.
+_SHARP = 5.0
 _ROUNDS = 50
 _CLEAN, _BROAD = 8.0, 3.0  # degrees of freedom of a right value's error, and of a wrong value
 
@@ -117,7 +120,7 @@ def _given(table: Tensor, labels: Tensor) -> Tensor:
 def _fitted(x: Tensor, y: Tensor, partners: Tensor) -> tuple[float, Tensor, Tensor, Tensor]:
     """The least penalised loss, and there the weights, the offsets and `log P(given | true)`."""
     groups, classes, views = x.shape[1:]
-    weights, rate = x.new_ones(views), x.new_tensor(-3.0)
+    weights, rate = x.new_full((views,), _SHARP / views), x.new_tensor(-3.0)
     offsets, bonus = x.new_zeros(groups, classes), x.new_zeros(groups, classes, 1)
     parameters = [each.requires_grad_() for each in (weights, rate, offsets, bonus)]
 
@@ -127,7 +130,7 @@ def _fitted(x: Tensor, y: Tensor, partners: Tensor) -> tuple[float, Tensor, Tens
 
     def loss() -> Tensor:
         joint = (x @ weights + offsets).log_softmax(2) + _given(table(), y)
-        priors = weights / 5, (rate + 3) / 2, offsets / 2, bonus
+        priors = weights / _SHARP - 1 / views, (rate + 3) / 2, offsets / 2, bonus
         return sum(each.square().sum() for each in priors) / 2 - joint.logsumexp(2).sum()
 
     def closure() -> Tensor:
