@@ -140,20 +140,22 @@ class Textures(LayerInputs):
         self.widths, self.bags = [1] * sum(self.widths), [False] * sum(self.widths)
 
     def _pool(self, layer: nn.Module, x: Tensor, batch: Batch, axis: int) -> Tensor | None:
-        if x.ndim != 4 or len(x) % len(batch):
+        if len(x := at_least_single(x).reshape(-1, *x.shape[-3:])) % len(batch):
             return None
-        x = at_least_single(x)
         spread, mean = torch.std_mean(x, (2, 3), correction=0)
         roughness = (x - x.roll(1, 2)).abs().mean((2, 3))
         return torch.cat([mean, spread, roughness], 1).unflatten(0, (len(batch), -1)).mean(1)
 
 
 def reads_words(problem: Problem) -> bool:
-    """Whether the model gets nothing but ids, which it looks up in a vocabulary."""
-    batch = problem.probe.batch
+    """Whether the model gets nothing but ids, which it looks up in a vocabulary that it trained."""
+    batch, network = problem.probe.batch, problem.network
     numbers = [t for t in batch.tensors() if t is not batch.keywords.get(MASK)]
-    tables = (m for m in problem.network.model.modules() if isinstance(m, nn.Embedding))
-    vocabulary = any(table.num_embeddings >= _VOCABULARY for table in tables)
+    trained = set(network.parameter_names())
+    vocabulary = any(
+        isinstance(m, nn.Embedding) and m.num_embeddings >= _VOCABULARY and f"{n}.weight" in trained
+        for n, m in network.model.named_modules()
+    )
     return vocabulary and not any(t.is_floating_point() for t in numbers)
 
 
