@@ -80,7 +80,7 @@ class GPEX(KernelMachine):
             channels) or (examples, channels, height, width). A copy of it is trained.
         dim: The length of `u_h`: by default 64, or 20 with a `mapping`.
         noise: The variance of the observation noise. By default as much, up to 1, as shrinks no
-            output by more than a thousandth; with a `mapping`, 1.
+            output visibly; with a `mapping`, 1.
         inducing: How many training examples to condition on, or which; by default all. The others
             score zero and are nobody's neighbours.
         training: How a `mapping` is trained; see `Training`.
