@@ -229,3 +229,19 @@ def test_substitution_in_a_compiled_model():
     expected = gpex.predict(x)
     with gpex.substituted():
         assert torch.equal(model(x), expected)
+
+
+def test_a_backbone_without_a_head_is_its_own_features():
+    def blocks(m, x):
+        for layer in m.layers:
+            x = x + layer(x.tanh())
+        return x.mean(1)
+
+    torch.manual_seed(0)
+    model = Net(blocks, layers=nn.ModuleList(nn.Linear(8, 8) for _ in range(5)))
+    x, passes = torch.randn(120, 3, 8), []
+    model.layers[4].register_full_backward_hook(lambda *_: passes.append(1))
+    gpex, outputs = cg.GPEX(model, TensorDataset(x[:100])), model(x).detach()
+    assert gpex.fidelity(x[100:]).correlation.min() > 0.999 and not passes
+    cosines = F.normalize(outputs[100:]) @ F.normalize(outputs[:100]).T
+    assert (gpex.neighbors(x[100:], 5).indices == cosines.argmax(1, True)).any(1).sum() >= 18

@@ -12,9 +12,10 @@ from captum.metrics import sensitivity_max
 from families import build, padded
 from gpex_problems import QUICK, digit_gpex, digits, table
 from matplotlib import pyplot as plt
+from second_device import SecondDevice
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import captum_gpex as cg
 from captum_gpex import demo
@@ -269,3 +270,15 @@ def test_more_tokens_than_can_be_hidden_one_by_one():
     tokens = torch.randint(9, (30, 1100))
     maps = cg.SimilarityMap(cg.GPEX(model, TensorDataset(tokens))).attribute(tokens[:1], tokens[:1])
     assert maps[0, :104].sum() > 0.95 and len(maps.unique()) <= 64
+
+
+@pytest.mark.parametrize("name", ["vit", "gpt2", "table"])
+def test_maps_and_their_pictures_stay_on_the_models_device(name):
+    model, rows = table(20)[:2] if name == "table" else build(name, 20)
+    x = rows[:1][0] if name == "table" else default_collate(rows[:1])
+    expected = cg.SimilarityMap(cg.GPEX(model, rows)).attribute(x, x)
+    with SecondDevice(rows.tensors if name == "table" else rows, x):
+        gpex = cg.GPEX(model, rows)
+        found = cg.SimilarityMap(gpex).attribute(x, x)
+        plt.close(cg.visualization.plot_similarity(gpex, x, 1))
+    assert_close(found, expected, atol=1e-3, rtol=0)
