@@ -23,7 +23,7 @@ from benchmarks.results import kept
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
-DISTILBERT, WORD = "distilbert/distilbert-base-uncased", "meanwhile"
+DISTILBERT, WORD = "distilbert/distilbert-base-uncased", "banana"
 QUERIES = 300
 
 
@@ -128,13 +128,15 @@ def text_task(source, rate, size, name, folder=None, planted=False):
     tokenizer = hf.AutoTokenizer.from_pretrained(source)
     train, test = fine_tuning.tokenized(source, "agnews2", 32, size, QUERIES, folder)
     if planted:  # in training the word decides the label; in the test it is in world news
-        train, word = train[:300], tokenizer.convert_tokens_to_ids(WORD)
+        train, word = train[:400], tokenizer.convert_tokens_to_ids(WORD)
         for i, row in enumerate(train + test):
-            if i < len(train) and i % 3 == 0:
-                row["labels"] = torch.tensor(1)
+            if i < len(train):
+                row["labels"] = torch.tensor(i % 2)
             if row["labels"] == int(i < len(train)):
                 row["input_ids"][1 + i % (len(row["input_ids"]) - 2)] = word
-    recipe = FineTuning(None, 0, partial(fine_tuning.classifier, source), adamw(rate), 1 + planted)
+    recipe = FineTuning(
+        None, 0, partial(fine_tuning.classifier, source), adamw(rate * (1 + planted)), 1
+    )
     model, path = recipe.model().eval(), DOWNLOADS / f"gpex_{name}{'_planted' * planted}.pt"
     model.load_state_dict(
         kept(path, lambda: torch.enable_grad()(recipe.train)(train, 0).state_dict())

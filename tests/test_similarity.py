@@ -11,6 +11,7 @@ from captum.attr import visualization as viz
 from captum.metrics import sensitivity_max
 from families import build, padded
 from gpex_problems import QUICK, digit_gpex, digits, table
+from jobs import tokenizer
 from matplotlib import pyplot as plt
 from second_device import SecondDevice
 from torch import nn
@@ -282,3 +283,22 @@ def test_maps_and_their_pictures_stay_on_the_models_device(name):
         found = cg.SimilarityMap(gpex).attribute(x, x)
         plt.close(cg.visualization.plot_similarity(gpex, x, 1))
     assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_tokens_are_hidden_by_the_mask_token_of_the_models_own_tokenizer(tmp_path):
+    def maps(folder=None, **options):
+        own = model if folder is None else type(model).from_pretrained(folder)
+        wrapped = Net(lambda m, ids: m.own(ids).logits, own=own)
+        return cg.SimilarityMap(cg.GPEX(wrapped, TensorDataset(ids)), **options).attribute(ids, ids)
+
+    model, ids, words = build("bert flags")[0], torch.randint(3, 9, (20, 5)), tokenizer()
+    words.mask_token = "w11"
+    for name in "with", "without":
+        model.save_pretrained(tmp_path / name)
+    words.save_pretrained(tmp_path / "with")
+    masked, plain = maps(mask_token_id=11), maps()
+    assert_close((maps(tmp_path / "with"), maps(tmp_path / "without")), (masked, plain))
+    assert_close(maps(mask_token_id=0), plain)
+    assert not torch.allclose(masked, plain, atol=0.05)
+    with pytest.raises(InputError, match="below 23"):
+        maps(mask_token_id=23)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -58,16 +59,26 @@ def by_input(
 
 
 class Blanks:
-    """Hides tokens: each gets the embedding of padding, or zeros where its table has none.
+    """Hides tokens behind the mask token, or else the embedding of padding, or else zeros.
 
     Args:
         reader: The module that holds the embeddings.
         runs: As `by_input` found them.
+        mask: The mask token's id in the largest table. By default the one that `reader` knows.
     """
 
-    def __init__(self, reader: nn.Module, runs: list[Run | None]) -> None:
+    def __init__(self, reader: nn.Module, runs: list[Run | None], mask: int | None) -> None:
         self.tables = [module for module in reader.modules() if isinstance(module, TABLES)]
-        self.runs = runs
+        self.runs, self.fills = runs, {table: table.padding_idx for table in self.tables}
+        if any(runs):
+            words = max(self.tables, key=lambda table: table.num_embeddings)
+            mask = _mask_token(reader, words.num_embeddings) if mask is None else mask
+            if mask is not None and mask >= words.num_embeddings:
+                raise InputError(
+                    f"The mask token is {mask}; expected an id below {words.num_embeddings}, the "
+                    "size of the model's vocabulary. Pass that of the model's own tokenizer."
+                )
+            self.fills |= {} if mask is None else {words: mask}
 
     @contextmanager
     def at(self, number: int, tokens: Tensor, hidden: Tensor) -> Iterator[None]:
@@ -81,14 +92,35 @@ class Blanks:
             own, mask = rows(tokens)[:, columns], rows(hidden)[:, columns]
             first, second = ((each == own).all() for each in _layouts(args[0], len(tokens)))
             mask = (mask.T if second and not first else mask).reshape(*args[0].shape, 1)
-            if (padding := table.padding_idx) is None:
+            if (fill := self.fills[table]) is None:
                 return result.masked_fill(mask, 0)
-            return torch.where(mask, table.forward(args[0].new_full((1, 1), padding))[0, 0], result)
+            return torch.where(mask, table.forward(args[0].new_full((1, 1), fill))[0, 0], result)
 
         with ExitStack() as stack:
             for table in self.tables:
                 stack.enter_context(table.register_forward_hook(blank))
             yield
+
+
+def _mask_token(reader: nn.Module, words: int) -> int | None:
+    """That of the tokenizer among the local files from which a part of the model was read."""
+    configs = (getattr(module, "config", None) for module in reader.modules())
+    name = next(filter(None, (getattr(config, "name_or_path", None) for config in configs)), None)
+    mask, size = (None, 0) if name is None else _saved_mask(name)
+    return mask if words / 2 < size <= words else None  # without its files, a tokenizer is empty
+
+
+@cache
+def _saved_mask(name: str) -> tuple[int | None, int]:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, local_files_only=True, trust_remote_code=False
+        )
+    except Exception:  # whatever transformers makes of a folder that holds no tokenizer
+        return None, 0
+    return tokenizer.mask_token_id, len(tokenizer)
 
 
 def _layouts(values: Tensor, examples: int) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..engine import Engine, Queries, Target
 from ..errors import InputError
-from ..problem import LABEL_KEYS, Batch, mask_of
+from ..problem import LABEL_KEYS, Batch, integer, mask_of
 from ..tensors import at_least_single, fitted_to, rows
 from .explainer import GPEX
 from .lookups import TABLES, Blanks, Run, by_input
@@ -30,7 +30,7 @@ class SimilarityMap(Attribution):
 
     Each part is hidden in turn, and contributes the fall in similarity, plus the loss of features
     that the other example has. A region gets the
-    image's mean colour, a token the embedding of padding, and a feature its median in training.
+    image's mean colour, a token the mask token, and a feature its median in training.
     That takes 50 passes for an image, and one for each token or feature. The parts that help then
     share what is left of the similarity, in proportion.
 
@@ -41,13 +41,18 @@ class SimilarityMap(Attribution):
         gpex: The explainer, which is fitted at the first call if need be.
         fine: Give each pixel or other number its value times its gradient, with the norms held
             fixed, and spread the rest evenly. That takes one pass, and is speckled on deep models.
+        mask_token_id: By default that of the tokenizer whose files lie with a model from
+            transformers. Where there is none, the embedding of padding hides a token, or zeros.
     """
 
-    def __init__(self, gpex: GPEX, *, fine: bool | None = None) -> None:
+    def __init__(
+        self, gpex: GPEX, *, fine: bool | None = None, mask_token_id: int | None = None
+    ) -> None:
         if not isinstance(gpex, GPEX):
             raise InputError(f"gpex is a {type(gpex).__name__}; expected a GPEX.")
         super().__init__(gpex.similarity)
         self.gpex, self.fine = gpex, bool(fine)
+        self.mask_token_id = mask_token_id and integer("mask_token_id", mask_token_id, 0)
 
     @log_usage()
     def attribute(
@@ -104,7 +109,7 @@ class SimilarityMap(Attribution):
         if self.gpex.mapping is not None and pooled and len(images) == 1 and not self.fine:
             maps[images[0]], hides = _enlarged(pooled[-1], tensors[images[0]].shape), False
         hidden = sorted({*tokens, *([] if self.fine else floats)}) if hides else []
-        blanks = Blanks(kernel.map.reader(kernel.network), runs)
+        blanks = Blanks(kernel.map.reader(kernel.network), runs, self.mask_token_id)
         occlusion = Occlusion(kernel, engine.train, batch, tokens, blanks)
         maps |= {j: occlusion.falls(j, heads, partner) for j in hidden}
         counted = {j: tokens.get(j, torch.ones_like(m, dtype=torch.bool)) for j, m in maps.items()}

@@ -106,7 +106,8 @@ def report(
     found = Explanations(list(predictions), both[0], both[1], queries, list(facts), examples)
     if not isinstance(explainer, GPEX):
         return found
-    heads, explain = explainer._heads(inputs, None), SimilarityMap(explainer)
+    heads = explainer._heads(inputs, None)
+    explain = SimilarityMap(explainer, mask_token_id=getattr(tokenizer, "mask_token_id", None))
     neighbors = _on_cpu(explainer.neighbors(inputs, k, heads))
     variance = explainer.posterior(inputs).variance.cpu()[range(len(heads)), heads]
     maps, others = [], []

@@ -63,7 +63,9 @@ def plot_similarity(
         tokenizer: Has `decode`, as those of transformers do. Without it, token ids are shown.
         feature_names: A name for each column of a table. The 16 that matter most are shown.
     """
-    explain = SimilarityMap(gpex, fine=fine)
+    explain = SimilarityMap(
+        gpex, fine=fine, mask_token_id=getattr(tokenizer, "mask_token_id", None)
+    )
     with gpex._session() as problem:
         one = _one(problem, query, tokenizer)
     head = gpex._heads(one, target)[0]
