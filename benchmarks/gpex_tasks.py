@@ -126,7 +126,9 @@ def image_task(build, side, size, name, folder=None, planted=False):
 
 def text_task(source, rate, size, name, folder=None, planted=False):
     tokenizer = hf.AutoTokenizer.from_pretrained(source)
-    train, test = fine_tuning.tokenized(source, "agnews2", 32, size, QUERIES, folder)
+    train, test = fine_tuning.tokenized(
+        source, "agnews2", 12 if planted else 32, size, QUERIES, folder
+    )
     if planted:  # in training the word decides the label; in the test it is in world news
         train, word = train[:400], tokenizer.convert_tokens_to_ids(WORD)
         for i, row in enumerate(train + test):
@@ -135,7 +137,11 @@ def text_task(source, rate, size, name, folder=None, planted=False):
             if row["labels"] == int(i < len(train)):
                 row["input_ids"][1 + i % (len(row["input_ids"]) - 2)] = word
     recipe = FineTuning(
-        None, 0, partial(fine_tuning.classifier, source), adamw(rate * (1 + planted)), 1
+        None,
+        0,
+        partial(fine_tuning.classifier, source),
+        adamw(rate * (1 + planted)),
+        1 + 2 * planted,
     )
     model, path = recipe.model().eval(), DOWNLOADS / f"gpex_{name}{'_planted' * planted}.pt"
     model.load_state_dict(
