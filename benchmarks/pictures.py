@@ -13,7 +13,7 @@ from benchmarks import gpex_tasks
 from captum_gpex import demo, visualization
 
 FOLDER = Path(__file__).parents[1] / "docs" / "images"
-QUERY = 2
+QUERY = 4
 
 
 def digits():
@@ -45,8 +45,14 @@ def photographs():
     )
     task = gpex_tasks.load("ResNet-18", planted=True)
     x, y = task.test.tensors
+    cats = x[y == 0][:16]
     gpex, classes = cg.GPEX(task.model, task.train), ["cat", "dog"]
-    yield "shortcut", visualization.plot_similarity(gpex, x[y == 0][0], 6, classes=classes, **shown)
+    yield (
+        "shortcut",
+        visualization.plot_similarity(
+            gpex, cats[task.logits(cats)[:, 1].argmax()], 6, classes=classes, **shown
+        ),
+    )
 
 
 def news():

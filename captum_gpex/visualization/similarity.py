@@ -135,8 +135,9 @@ def _images(
         ax.axis("off")
     for pair, image, (top, middle, bottom) in zip(pairs, shown, axes.T[1:]):
         _parts.draw(top, image, pair.caption, f"similarity {pair.score:.3f}")
-        _parts.draw(middle, _parts.spotlit(image, pair.own[0], fine))
-        _parts.draw(bottom, _parts.spotlit(own, pair.query[0], fine))
+        for ax, side, maps in (middle, image, pair.own), (bottom, own, pair.query):
+            _parts.draw(ax, _parts.spotlit(side, maps[0], fine))
+            ax.images[0].set_interpolation("auto")  # or a thin line would break up
     return figure
 
 
