@@ -12,6 +12,7 @@ from .kernel import LearnedKernel
 from .lookups import Blanks
 from .parts import Entries, Parts, Regions, is_image
 
+_SENTENCE = 8  # tokens, from which most are taken to matter little
 _TYPICAL = 256  # training examples, whose median stands in for a hidden feature
 
 
@@ -53,7 +54,10 @@ class Occlusion:
                 found = torch.cat([*self._directions(number, row, parts, heads[row])])
             fall, lost = ((found[-1] - found[:-1]) @ partner).T
             scale = (fall - fall.mean()).norm() / (lost - lost.mean()).norm()
-            maps.append(parts.spread(fall + (scale * lost).nan_to_num(0, 0, 0)))
+            shares = fall + (scale * lost).nan_to_num(0, 0, 0)
+            if parts.fill is None and parts.count >= _SENTENCE:
+                shares -= shares.median().clamp_min(0)  # a mask token's mere presence costs that
+            maps.append(parts.spread(shares))
         return torch.stack(maps)
 
     def _parts(self, number: int, row: int, typical: Tensor | None) -> Parts:
