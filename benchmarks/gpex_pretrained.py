@@ -319,15 +319,19 @@ VARIANTS = {
 
 
 def parts(variant, folder):
-    """On the last layers of the models that chose nothing, and on two small networks."""
+    """On the last layers of three models, a small CNN with a corrupt row, and an MLP."""
     changes = copy.copy(VARIANTS[variant])
     options = {key: changes.pop(key) for key in ("dim", "noise") if key in changes}
-    problems = [head_problem(name, folder) for name in MAIN[1:]]
+    problems = [head_problem(name, folder) for name in MAIN]
     model, train, test = fidelity.trained("kather", folder)
     (x, y), (queries, wanted) = train[:500], test[:]
     x = x.index_fill(0, torch.tensor(5), -999)
     shuffled = queries.flatten(2)[..., torch.randperm(48 * 48)].view_as(queries)
     problems.append((model, x, y, queries, wanted, {"negatives": -queries, "shuffled": shuffled}))
+    model = fidelity.trained("modulo_mlp", folder)[0]
+    train, test = fidelity.mnist(4000, folder)
+    others = {"negatives": 1 - test[:300][0], "transposed": test[:300][0].mT.contiguous()}
+    problems.append((model, *train[:], *test[:1000], others))
     rows = []
     for model, x, y, queries, wanted, others in problems:
         with ExitStack() as stack:
