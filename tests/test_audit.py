@@ -113,7 +113,9 @@ def test_wrong_labels_between_classes_that_lie_far_apart_are_all_counted():
     torch.manual_seed(0)
     true = torch.arange(300) % 2
     lead, given = 20 * true - 10 + torch.randn(300), (true ^ (torch.arange(300) < 30))[:, None]
-    odds, _ = noise.confusion([torch.stack([-lead, lead], 1)[:, None]], given).verdict(given)
+    left_out = lead - 4 * given[:, 0] + 2  # as it is when a label's own weight is taken away
+    views = [torch.stack([-each, each], 1)[:, None] for each in (lead, left_out)]
+    odds, _ = noise.confusion(views, given).verdict(given)
     assert odds.sigmoid().sum().item() == pytest.approx(30, abs=2)
 
 

@@ -118,7 +118,10 @@ def _given(table: Tensor, labels: Tensor) -> Tensor:
 
 
 def _fitted(x: Tensor, y: Tensor, partners: Tensor) -> tuple[float, Tensor, Tensor, Tensor]:
-    """The least penalised loss, and there the weights, the offsets and `log P(given | true)`."""
+    """The least penalised loss, and there the weights, the offsets and `log P(given | true)`.
+
+    No weight is negative: leaving a label out moves a view away from it, which would give it away.
+    """
     groups, classes, views = x.shape[1:]
     weights, rate = x.new_full((views,), _SHARP / views), x.new_tensor(-3.0)
     offsets, bonus = x.new_zeros(groups, classes), x.new_zeros(groups, classes, 1)
@@ -129,8 +132,8 @@ def _fitted(x: Tensor, y: Tensor, partners: Tensor) -> tuple[float, Tensor, Tens
         return (odds * (1 - torch.eye(classes))).log_softmax(2)
 
     def loss() -> Tensor:
-        joint = (x @ weights + offsets).log_softmax(2) + _given(table(), y)
-        priors = weights / _SHARP - 1 / views, (rate + 3) / 2, offsets / 2, bonus
+        joint = (x @ weights.abs() + offsets).log_softmax(2) + _given(table(), y)
+        priors = weights.abs() / _SHARP - 1 / views, (rate + 3) / 2, offsets / 2, bonus
         return sum(each.square().sum() for each in priors) / 2 - joint.logsumexp(2).sum()
 
     def closure() -> Tensor:
@@ -140,4 +143,4 @@ def _fitted(x: Tensor, y: Tensor, partners: Tensor) -> tuple[float, Tensor, Tens
 
     optimizer = torch.optim.LBFGS(parameters, max_iter=60, line_search_fn="strong_wolfe")
     optimizer.step(closure)
-    return loss().item(), weights.detach(), offsets.detach(), table().detach()
+    return loss().item(), weights.detach().abs(), offsets.detach(), table().detach()
