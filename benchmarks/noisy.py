@@ -198,6 +198,9 @@ TASKS = {
     "kather_norm": Noisy(
         partial(shuffled_images, "kather", 1500), tasks.normed_cnn, adam(1e-2), 12
     ),
+    "kather_cnn": Noisy(
+        partial(shuffled_images, "kather", 1500), partial(tasks.small_cnn, 8, 3, 48), adam(2e-3), 20
+    ),
     # No constant was chosen on the tasks from here on.
     "bert_pattern": replace(bert, epochs=5, change=next_class),
     "minilm_lora": fine(
@@ -208,9 +211,6 @@ TASKS = {
     "attention": Noisy(
         partial(tensors, texts, "toxicity", 2000, vocabulary=2000, length=24),
         *(tasks.Attender, adam(5e-3), 10),
-    ),
-    "kather_cnn": Noisy(
-        partial(shuffled_images, "kather", 1500), partial(tasks.small_cnn, 8, 3, 48), adam(2e-3), 20
     ),
 }
 
