@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..problem import Batch, Network, Problem, mask_of
+from ..problem.batch import MASK
 from ..tensors import at_least_single, close
 
 _MAP_NUMBERS = 1024  # to which a feature map is pooled, unless it has more channels
 _WIDEST = 2**15  # numbers in all layers, beyond which only every few count
-_BUCKETS = 2039  # among which a vocabulary is shared out
+_VOCABULARY = 1000  # tokens; among fewer, which of them occur says little
 _POOLS = {nn.Conv2d: F.adaptive_avg_pool2d, nn.Conv3d: F.adaptive_avg_pool3d}
 
 
@@ -29,13 +30,19 @@ class LayerInputs:
         share: Of the layers, counted from the input.
 
     Attributes:
+        widths: Of the parts of a unit's features, each of which is brought to the same size.
+        bags: Which of those say only which tokens occur.
         together: Whether examples may share a pass. They may not where a layer's rows cannot be
             told apart, as in a mixture of experts.
     """
 
+    kind: type[nn.Module] = nn.Module  # of the layers that count
+    buckets = 2039  # among which a vocabulary is shared out
+
     def __init__(self, problem: Problem, by_token: bool = False, share: float = 1) -> None:
         self.network, self.by_token = problem.network, by_token
-        self.layers = _with_matrices(self.network)
+        layers = _with_matrices(self.network)
+        self.layers = {name: m for name, m in layers.items() if isinstance(m, self.kind)}
         train, batch = problem.train, problem.probe.batch
         rows = [train.read(position[None]) for position in train.positions(batch.indices[:2])]
         alone = [self._pooled(row, 0) for row in rows]
@@ -54,14 +61,15 @@ class LayerInputs:
             if all(_leads(alone[0][name], found.get(name)) for name in self.names):
                 self.axis, self.together = axis, True
                 break
-        self.widths = [alone[0][name].shape[-1] for name in self.names]
+        self.widths = self._sizes = [alone[0][name].shape[-1] for name in self.names]
+        self.bags = [isinstance(self.layers[name], nn.Embedding) for name in self.names]
 
     def __call__(self, batch: Batch) -> Tensor:
         """The layers' inputs end to end: (examples, [tokens,] width)."""
         found = self._pooled(batch, self.axis if len(batch) > 1 else 0)
         shape = batch.require_labels().shape if self.by_token else (len(batch),)
         zero = torch.zeros((), device=self.network.device)  # for a layer that did not run
-        parts = (found.get(n, zero).expand(*shape, w) for n, w in zip(self.names, self.widths))
+        parts = (found.get(n, zero).expand(*shape, w) for n, w in zip(self.names, self._sizes))
         return torch.cat(list(parts), -1)
 
     def _pooled(self, batch: Batch, axis: int) -> dict[str, Tensor]:
@@ -105,7 +113,7 @@ class LayerInputs:
         mask = mask_of(batch)
         mask = torch.ones(x.shape[:2]) if mask is None or mask.shape != x.shape[:2] else mask
         if isinstance(layer, nn.Embedding):  # which tokens occur
-            ids, size = x.long() % _BUCKETS, min(layer.num_embeddings, _BUCKETS)
+            ids, size = x.long() % self.buckets, min(layer.num_embeddings, self.buckets)
             if apart:
                 return F.one_hot(ids[..., 0], size)
             mean = x.new_zeros(len(x), size).scatter_reduce_(1, ids[..., 0], mask.to(x), "amax")
@@ -114,6 +122,39 @@ class LayerInputs:
         else:
             mean = (F.normalize(mask.to(x), 1)[:, None] @ x)[:, 0]
         return mean[:, None] if self.by_token else mean
+
+
+class Words(LayerInputs):
+    """Which tokens occur, and nothing else."""
+
+    kind, buckets = nn.Embedding, 8191
+
+
+class Textures(LayerInputs):
+    """The mean, spread and roughness of each channel that enters a convolution. All count alike."""
+
+    kind = nn.Conv2d
+
+    def __init__(self, problem: Problem, share: float = 1) -> None:
+        super().__init__(problem, share=share)
+        self.widths, self.bags = [1] * sum(self.widths), [False] * sum(self.widths)
+
+    def _pool(self, layer: nn.Module, x: Tensor, batch: Batch, axis: int) -> Tensor | None:
+        if x.ndim != 4 or len(x) % len(batch):
+            return None
+        x = at_least_single(x)
+        spread, mean = torch.std_mean(x, (2, 3), correction=0)
+        roughness = (x - x.roll(1, 2)).abs().mean((2, 3))
+        return torch.cat([mean, spread, roughness], 1).unflatten(0, (len(batch), -1)).mean(1)
+
+
+def reads_words(problem: Problem) -> bool:
+    """Whether the model gets nothing but ids, which it looks up in a vocabulary."""
+    batch = problem.probe.batch
+    numbers = [t for t in batch.tensors() if t is not batch.keywords.get(MASK)]
+    tables = (m for m in problem.network.model.modules() if isinstance(m, nn.Embedding))
+    vocabulary = any(table.num_embeddings >= _VOCABULARY for table in tables)
+    return vocabulary and not any(t.is_floating_point() for t in numbers)
 
 
 def _with_matrices(network: Network) -> dict[str, nn.Module]:

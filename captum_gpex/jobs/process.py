@@ -28,17 +28,19 @@ class Embedding:
     Args:
         inducing: Their layers' inputs end to end. They are overwritten.
         widths: Of the layers.
+        bags: For each, whether it says which tokens occur. The rarer a token, the more it counts.
 
     Attributes:
         root: The inducing units' features: the Cholesky factor of their kernel matrix.
     """
 
-    def __init__(self, inducing: Tensor, widths: list[int]) -> None:
+    def __init__(self, inducing: Tensor, widths: list[int], bags: list[bool]) -> None:
         self.mean, scales = inducing.mean(0), []
-        for layer in inducing.split(widths, 1):
-            spread = layer.var(0, correction=0).sum()
+        for layer, bag in zip(inducing.split(widths, 1), bags):
+            weights = (len(layer) / (1 + layer.sum(0))).log() if bag else torch.ones_like(layer[0])
+            spread = layer.var(0, correction=0) @ weights.square()
             varies = spread > 1e-10 * layer[0].square().sum()  # by more than rounding
-            scales.append(torch.where(varies, spread.rsqrt(), 0).expand(layer.shape[1]))
+            scales.append(torch.where(varies, spread.rsqrt(), 0) * weights)
         self.scale = torch.cat(scales)
         self.inducing = self._directions(inducing)
         gram = wide(self._kernel(self.inducing)).fill_diagonal_(1 + _JITTER)
@@ -48,6 +50,17 @@ class Embedding:
         """The features of other units, whose inputs are overwritten."""
         kernel = self._kernel(self._directions(inputs))
         return torch.linalg.solve_triangular(self.root.T, kernel, upper=True, left=False)
+
+    def chunks(self, inputs: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Those of many units, in chunks that are worth a matrix product."""
+        waiting: list[Tensor] = []
+        for part in inputs:
+            waiting.append(part)
+            if sum(map(len, waiting)) >= CHUNK // 2:
+                yield from map(self, torch.cat(waiting).split(CHUNK))
+                waiting = []
+        if sum(map(len, waiting)):
+            yield self(torch.cat(waiting))
 
     def _directions(self, inputs: Tensor) -> Tensor:
         return F.normalize(inputs.sub_(self.mean).mul_(self.scale), out=inputs)
