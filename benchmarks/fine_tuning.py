@@ -221,6 +221,7 @@ FINE_TUNINGS = {
         *(adamw(3e-3), 2, 6),
         queries=40,
         absent=("dattri",),
-        repeats=8,
+        halves=30,
+        repeats=6,
     ),
 }

@@ -17,8 +17,8 @@ import captum_gpex as cg
 from benchmarks import leaderboard, peers, tables
 from benchmarks.entrants import ENTRANTS, FINAL, PEERS
 from benchmarks.training import recipe
-from captum_gpex.ensemble.plan import SCHEDULES, USUAL_STIFFNESS
 from captum_gpex.tensors import seeded
+from captum_gpex.tuned import SCHEDULES, USUAL_STIFFNESS
 
 SEEDS = {"diabetes": 3, "underfitted": 2, "fine_tuned": 2}
 SEEDS |= dict.fromkeys(("mnist2_small", "cifar2_small", "toxicity_small"), 3)
@@ -39,12 +39,12 @@ ABLATIONS = {
     "a fixed stiffness": partial(
         changed, "ensemble.members.Ensemble._stiffness", lambda *_: USUAL_STIFFNESS
     ),
-    "no imitated weights": partial(changed, "ensemble.plan.IMITATED", 0),
-    "sizes that ignore the stiffness": partial(changed, "ensemble.plan.EVEN", math.inf),
+    "no imitated weights": partial(changed, "tuned.IMITATED", 0),
+    "sizes that ignore the stiffness": partial(changed, "tuned.EVEN", math.inf),
     "no common spread": partial(
         changed, "ensemble.members.relative_scales", lambda *given: [1.0] * len(given[-1])
     ),
-    "no plain term": partial(changed, "ensemble.plan.PLAIN_SHARE", 0),
+    "no plain term": partial(changed, "tuned.PLAIN_SHARE", 0),
 }
 
 

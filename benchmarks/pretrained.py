@@ -8,6 +8,7 @@ Those and every entrant's scores, under --cache, are kept as they come, so a kil
 
 import argparse
 import time
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from unittest.mock import patch
@@ -22,6 +23,7 @@ from benchmarks import pretrained_peers, tables
 from benchmarks.fine_tuning import FINE_TUNINGS, collate, measured
 from benchmarks.leaderboard import EXPLAINED_SEED, PAGE, ROOT, chosen, publish
 from benchmarks.results import kept
+from captum_gpex import tuned
 from captum_gpex.metrics.datamodeling import DatamodelingReport
 from captum_gpex.metrics.deletion import DeletionReport
 from captum_gpex.storage.digest import digest
@@ -35,8 +37,10 @@ def recommended(model, rows, queries, **options):
     return cg.recommended(model, loader, **options).influence(collate(queries), show_progress=False)
 
 
-def changed(name, value, *arguments):
-    with patch(f"captum_gpex.{name}", value):
+def changed(changes, *arguments):
+    with ExitStack() as stack:
+        for name, value in changes.items():
+            stack.enter_context(patch(f"captum_gpex.{name}", value))
         return recommended(*arguments)
 
 
@@ -47,13 +51,21 @@ PEERS = {
     "bergson": pretrained_peers.bergson,
 }
 ABLATIONS = {
-    "the final weights alone": partial(changed, "ensemble.sketches.POINTS", (1.0,)),
-    "the middle point alone": partial(changed, "ensemble.sketches.POINTS", (0.5,)),
-    "no scale of the logits": partial(changed, "kernels.path.SCALE_SHARE", 0),
-    "no damping of common directions": partial(changed, "kernels.path.RIDGE", 1e9),
-    "half the rank": partial(changed, "kernels.path.WIDTH", 2**15),
+    "the final weights alone": {"tuned.POINTS": (1.0,), "tuned.MIDDLE": (1.0,)},
+    "half the rank": {"tuned.WIDTH": 2**15, "tuned.RANKS": (16, 64)},
+    "no tables": {"tuned.TABLE_SHARE": 0},
 }
-HELD_OUT = ("minilm_lora", "resnet", "gpt2_lora")
+FOR_CLASSES = {
+    "no scales": {"tuned.SCALE_SHARE": 0},
+    "no warmer residuals": {"tuned.WARMER": 0},
+    "three points": {"tuned.MIDDLE": tuned.POINTS},
+}
+FOR_TOKENS = {
+    "no shortcut": {"tuned.SHORTCUT_SHARE": 0},
+    "no shortcut, and plain lengths": {"kernels.path.tokens_of": lambda *_: None},
+    "the middle point alone": {"tuned.POINTS": tuned.MIDDLE},
+}
+CHANGED = {row: partial(changed, c) for row, c in (ABLATIONS | FOR_CLASSES | FOR_TOKENS).items()}
 DELETION = "bert_lora", 12, (0.05, 0.15)  # the task, its queries and the fractions
 
 
@@ -103,7 +115,7 @@ class Bench:
 
         def compute():
             model, start = self.model, time.process_time()
-            scores = (OURS | PEERS | ABLATIONS)[row](model, self.rows, self.queries)
+            scores = (OURS | PEERS | CHANGED)[row](model, self.rows, self.queries)
             seconds = time.process_time() - start
             print(f"{self.folder.name}: {row} took {seconds:.1f} s", flush=True)
             return scores, seconds
@@ -131,12 +143,13 @@ def lds(benches, options):
 
 
 def ablation(benches, options):
-    def changes(bench):
-        rows = bench.entrants(ABLATIONS)
+    def changes(name, bench):
+        rows = ABLATIONS | (FOR_TOKENS if name in ("pythia", "gpt2_lora") else FOR_CLASSES)
+        rows = [row for row in bench.entrants(rows) if "lora" not in name or row != "no tables"]
         report = bench.report(["recommended", *rows])
         return {row: report.compare(row, "recommended")["lds"] for row in rows}
 
-    columns = {name: changes(bench) for name, bench in benches.items() if name in HELD_OUT}
+    columns = {name: changes(name, bench) for name, bench in benches.items()}
     return {"pretrained-ablation": tables.estimates(columns, 2)}
 
 

@@ -12,7 +12,7 @@ import captum_gpex as cg
 
 ROOT = Path(cg.__file__).parent
 DOWNWARDS = "demo __init__ jobs metrics visualization gpex ensemble explainers tracking engine"
-DOWNWARDS += " kernels curvature gradients problem storage posterior tensors errors"
+DOWNWARDS += " kernels curvature gradients problem storage posterior tensors tuned errors"
 LEVEL = {name: level for level, name in enumerate(DOWNWARDS.split())}
 
 

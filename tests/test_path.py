@@ -15,14 +15,15 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import captum_gpex as cg
+from captum_gpex import tuned
 from captum_gpex.errors import InputError
 from captum_gpex.kernels import Path, Sketch
 
 
 @pytest.fixture(autouse=True)
 def _small_models_count_as_large(monkeypatch):
-    monkeypatch.setattr("captum_gpex.ensemble.plan.FINE_TUNED", 0)
-    monkeypatch.setattr("captum_gpex.kernels.path.VOCABULARY", 20)
+    monkeypatch.setattr("captum_gpex.tuned.FINE_TUNED", 0)
+    monkeypatch.setattr("captum_gpex.tuned.VOCABULARY", 20)
 
 
 def nudged(model):
@@ -63,9 +64,6 @@ def test_the_sketch_is_the_dense_formula(rank, seed):
         moved = side(g, kept) @ g @ side(g.mT, kept) / g.square().sum(0).mean().sqrt()
         kernel = kernel + moved.flatten(1) @ flat.T
     kernel /= kernel.triu(1).square().mean().sqrt()
-    values, vectors = torch.linalg.eigh(kernel)
-    damped = values**2 / (values + 5 * values.mean())
-    kernel -= (vectors * damped)[:, -16:] @ vectors.T[-16:]
     expected = kernel * 2 * (y - outputs).T / len(x)
     found = cg.TargetDerivative(model, train, kernel=Sketch(rank=rank), batch_size=7)
     assert_close(found.attribute(x), expected, 5e-3)
@@ -100,7 +98,7 @@ def test_every_form_of_the_base_gives_the_same_scores(tmp_path):
 
 
 def test_a_large_model_without_a_base_says_so(monkeypatch):
-    monkeypatch.setattr("captum_gpex.ensemble.plan.PARAMETERS", 0)
+    monkeypatch.setattr("captum_gpex.tuned.PARAMETERS", 0)
     model, rows = build("gpt2")
     assert "no base was found" in repr(cg.recommended(model, rows, base=model).fit())
 
@@ -182,7 +180,61 @@ def test_the_path_predicts_retraining_better_than_the_tangent_kernel():
     assert report.compare("path", "tangent")["lds"].low > 0
 
 
-def test_a_classifier_that_trained_few_weights_takes_the_middle_point():
-    base, rows = build("bert flags")
-    base.bert.requires_grad_(False)
-    assert "the middle of the path" in repr(cg.recommended(nudged(base), rows, base=base).fit())
+def test_a_classifier_scales_each_logit_at_the_middle_of_the_path():
+    torch.manual_seed(0)
+    base = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).double()
+    x, y, model = torch.randn(20, 4).double(), torch.arange(20) % 3, nudged(base)
+    explainer = cg.recommended(model, TensorDataset(x, y), base=base)
+    found = explainer.breakdown((x[:4], y[:4]), torch.arange(20), by="layer")["(scales)"]
+    middle = {k: (v + base.state_dict()[k]) / 2 for k, v in model.state_dict().items()}
+    logits = torch.func.functional_call(model, middle, x).detach()
+    logits -= logits.mean(1, keepdim=True)
+    asked, own = (
+        (F.one_hot(y) - (model(x).detach() / temperature).softmax(1)) * logits
+        for temperature in (1, 1 + tuned.WARMER)
+    )
+    expected = asked[:4] @ own.T
+    assert_close(found / found.norm(), expected / expected.norm())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_the_shortcut_is_its_formula_up_to_the_noise_of_its_codes(name, monkeypatch):
+    monkeypatch.setattr("captum_gpex.kernels.shortcut._CODE", 2**13)
+    model, rows = build(name)
+    explainer = cg.TargetDerivative(model, rows, kernel=Sketch())
+    found = explainer.breakdown(rows, torch.arange(len(rows)), by="layer")
+    shift, size, parts = int(name == "gpt2"), model.config.vocab_size, []
+    for row in rows:
+        ids, labels = row["input_ids"], row["labels"][shift:]
+        chances = model(**padded([row])).logits[0, : len(labels)].detach().softmax(1)
+        places = (labels >= 0).nonzero()[:, 0].tolist()
+        seen = [ids[: place + 1] if shift else ids for place in places]
+        parts.append([*zip(seen, labels[places], 1 - chances[places, labels[places]])])
+    read = torch.cat([part[-1][0] for part in parts]).bincount(minlength=size)
+    predicted = torch.stack([p[1] for part in parts for p in part]).bincount(minlength=size)
+    rarity, gradients = (
+        (1 + read.maximum(predicted)) ** -0.5,
+        torch.zeros(len(rows), size, size + 1),
+    )
+    for gradient, part in zip(gradients, parts):
+        for seen, label, residual in part:
+            weights = rarity[seen] * tuned.DECAY ** (shift * torch.arange(len(seen)).flip(0))
+            bag = F.normalize(torch.zeros(size).index_add(0, seen, weights), dim=0)
+            gradient[label] += F.pad(bag, (0, 1), value=tuned.BIAS) * rarity[label] * residual
+        gradient /= len(part)
+    expected = gradients.flatten(1) @ gradients.flatten(1).T / len(rows)
+    assert_close(found.pop("(shortcut)"), expected, 0.03)
+    lengths = [sum(p[2] ** 2 for p in part) / len(part) ** 2 / len(rows) for part in parts]
+    assert_close(sum(found.values()).diagonal(), torch.stack(lengths), 1e-3)
+
+
+def test_a_fact_is_traced_to_the_text_that_has_both_its_subject_and_its_answer():
+    base, _ = build("gpt2")
+    subject, answer, filler = 20, 21, torch.randint(3, 15, (12, 6))
+    filler[0, 1], filler[0, 4], filler[1, 1], filler[2, 4] = subject, answer, subject, answer
+    rows = [{"input_ids": ids, "labels": ids} for ids in filler]
+    labels = torch.tensor([-100, -100, answer])
+    query = [{"input_ids": torch.tensor([subject, 16, answer]), "labels": labels}]
+    explainer = cg.recommended(nudged(base), rows, base=base)
+    assert explainer.influence(query, k=2).indices.tolist() == [[0, 2]]
+    assert {*explainer.breakdown(query, [0])[0, 0].topk(2).indices.tolist()} == {1, 3}

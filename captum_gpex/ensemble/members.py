@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import tuned
 from ..curvature.decay import weight_decay
 from ..curvature.spread import relative_scales
 from ..engine import Engine, Term, alpha, fitted
@@ -14,10 +15,9 @@ from ..gradients import normalised
 from ..kernels import NTK, Influence, Kernel
 from ..kernels.base import Sum
 from ..kernels.half import HalfInfluence, affordable_rows
-from ..kernels.path import POINTS, between
+from ..kernels.path import between
 from ..problem import Origin, Problem, Weights, state_of
 from ..tensors import seeded, size_of
-from . import plan
 from .history import History
 from .norms import Norms
 from .plan import Recipe, Sources, size
@@ -43,8 +43,8 @@ def influence_functions(problem: Problem, sources: Sources, origin: Origin) -> R
         return replace(term, importance=importance)
 
     terms = [*map(tempered, fitted(problem, kernel, Residual(1, None)))]
-    if problem.objective.link and plan.PLAIN_SHARE:  # what counts if training on a half is short
-        terms += fitted(problem, plan.PLAIN_SHARE * NTK(), Residual(_FLAT, None))
+    if problem.objective.link and tuned.PLAIN_SHARE:  # what counts if training on a half is short
+        terms += fitted(problem, tuned.PLAIN_SHARE * NTK(), Residual(_FLAT, None))
     engine = Engine(problem, terms)
     queries = engine.embedding(lambda at: normalised(at.term.importance.slope(at))[0])
     solvers = [term.kernel.precondition for term in terms]
@@ -75,15 +75,15 @@ class Ensemble:
         self.problem, self.tracker, self.history = problem, sources.tracker, History(problem)
         self.names = problem.network.parameter_names()
         self.rows = affordable_rows(NTK().bind(problem).sample)
-        cheap = self.rows >= plan.CHEAP_ROWS and size(problem, self.names) <= plan.PARAMETERS
-        usual = plan.REPLICAS if cheap else plan.DEAR_REPLICAS
+        cheap = self.rows >= tuned.CHEAP_ROWS and size(problem, self.names) <= tuned.PARAMETERS
+        usual = tuned.REPLICAS if cheap else tuned.DEAR_REPLICAS
         self.count = usual if sources.replicas is None else sources.replicas
         earliest, candidates = sources.earlier(problem)
         self.pretrained = bool(origin.changed)
         own = state_of(problem.network.model)
         self.origin = {**{name: own[name] for name in origin.fixed}, **origin.changed} or earliest
-        candidates = candidates or [between(origin.changed, own, point) for point in POINTS]
-        self.saved = self.history.usable([*filter(None, candidates)], plan.SAVED)
+        candidates = candidates or [between(origin.changed, own, point) for point in tuned.POINTS]
+        self.saved = self.history.usable([*filter(None, candidates)], tuned.SAVED)
 
     def term(self, half: int = 0, stiffness: float = 1, temperature: Any = "auto") -> Kernel:
         """The kernel that is taken at each set of weights."""
@@ -102,8 +102,8 @@ class Ensemble:
 
         stiffness = self._stiffness(own, replicas)
         # An imitated regression model's residuals are its own damage, not the examples' difficulty.
-        if problem.objective.link and stiffness > plan.USUAL_STIFFNESS:
-            imitated = self.history.imitated(names, plan.IMITATED - len(self.saved))
+        if problem.objective.link and stiffness > tuned.USUAL_STIFFNESS:
+            imitated = self.history.imitated(names, tuned.IMITATED - len(self.saved))
             own += self._members(dict(enumerate(imitated, len(own))))
         self.summary = (
             f"tempered influence functions at the final weights, {len(self.saved)} earlier, "
@@ -116,9 +116,9 @@ class Ensemble:
         self.passes = trainer.passes + _PASSES * (len(own) + self.count) + 1
 
         # Replicas learn all that they can, so the less the model did, the less they are like it.
-        shares = [1 + (stiffness / plan.UNLIKE) ** 2] * len(own) + [1] * len(replicas)
+        shares = [1 + (stiffness / tuned.UNLIKE) ** 2] * len(own) + [1] * len(replicas)
         members, shares = own + replicas, [share / sum(shares) for share in shares]
-        dampings = [stiffness] * len(own) + [min(stiffness, plan.UNLIKE)] * len(replicas)
+        dampings = [stiffness] * len(own) + [min(stiffness, tuned.UNLIKE)] * len(replicas)
         terms: list[Kernel] = [
             Sum([self.term(member.half, damping, member.temperature)], share, member.weights)
             for member, damping, share in zip(members, dampings, shares)
@@ -155,14 +155,14 @@ class Ensemble:
         train, seed = self.problem.train, self.problem.seed
         unseen = [r.residuals[train.half(r.half ^ 1, seed)] for r in replicas if r.weights]
         if not unseen or not (held_out := size_of(torch.cat(unseen))):
-            return plan.USUAL_STIFFNESS
+            return tuned.USUAL_STIFFNESS
         fit = min(size_of(own[0].residuals), self._residual_under_fresh_norms())
         if len(own) > 1:  # half of the data takes the steps of half of the run
-            earlier = size_of(torch.cat([m.residuals for m in own[1:]])) / plan.SAVED_GAIN
-            fit = fit ** (1 - plan.SAVED_SHARE) * earlier**plan.SAVED_SHARE
-        ratio = min(fit / held_out / plan.FITTED, plan.STEEPEST)
-        stiffness = plan.SOFTEST + ratio**plan.STEEPNESS
-        return stiffness if self.problem.objective.link else stiffness * plan.REGRESSION
+            earlier = size_of(torch.cat([m.residuals for m in own[1:]])) / tuned.SAVED_GAIN
+            fit = fit ** (1 - tuned.SAVED_SHARE) * earlier**tuned.SAVED_SHARE
+        ratio = min(fit / held_out / tuned.FITTED, tuned.STEEPEST)
+        stiffness = tuned.SOFTEST + ratio**tuned.STEEPNESS
+        return stiffness if self.problem.objective.link else stiffness * tuned.REGRESSION
 
     def _residual_under_fresh_norms(self) -> float:
         """Batch norm's running statistics lag behind training, and hide how well it has fitted."""
@@ -179,11 +179,11 @@ class Ensemble:
 
     def _sizes(self, difficulty: Tensor, stiffness: float) -> Tensor:
         """After little training all examples count alike, and after much only the hard ones."""
-        power = 1 / (1 + stiffness / plan.EVEN)
+        power = 1 / (1 + stiffness / tuned.EVEN)
         if self.tracker is None:
-            return difficulty ** (plan.SIZE_POWER * power)
+            return difficulty ** (tuned.SIZE_POWER * power)
         tracked = self.tracker._ledger.sizes()[self.problem.train.rows].to(difficulty)
-        first, second = plan.TRACKED_POWERS
+        first, second = tuned.TRACKED_POWERS
         return (
             difficulty ** (first * power) * (tracked / tracked.mean().clamp(min=1e-300)) ** second
         )

@@ -11,9 +11,9 @@ from torch import Tensor
 from ..errors import NumericalError
 from ..problem import Batch, Network, Weights
 from ..tensors import at_least_single, close, seeded, size_of
+from ..tuned import ATTEMPTS, EPOCHS, SCHEDULES, STEPS, Schedule
 from .history import History, noise_like
 from .norms import Norms
-from .plan import ATTEMPTS, EPOCHS, SCHEDULES, STEPS, Schedule
 
 
 class Replicas:

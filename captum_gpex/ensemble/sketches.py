@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from .. import tuned
 from ..engine import Importance, fitted
 from ..kernels import Sketch
 from ..kernels.base import Sum
-from ..kernels.path import POINTS, between, trained_names
+from ..kernels.path import between, trained_names
 from ..problem import Origin, Problem, Weights, state_of
 from .history import History, spaced
-from .plan import ADAPTER, FINE_TUNING, REPLICA_POINT, REPLICA_RESIDUAL, Recipe, Sources, size
+from .plan import Recipe, Sources, size
 from .replicas import Replicas
 from .residuals import PerToken, Remaining, averages_tokens, token_counts
 
@@ -21,15 +22,13 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     importance = _importance(problem)
     if origin.changed:
         own = state_of(problem.network.model)
-        adapter = size(problem, names) < ADAPTER * size(problem, problem.network.named)
-        middle = adapter and isinstance(importance, Remaining)
-        points = spaced(POINTS, 1) if middle else POINTS
+        points = tuned.MIDDLE if isinstance(importance, Remaining) else tuned.POINTS
         members = [between(origin.changed, own, point) for point in points]
-        part = "the middle" if middle else f"{len(points)} points"
+        part = "the middle" if len(points) == 1 else f"{len(points)} points"
         start, where = origin.changed, f"{part} of the path from the base"
     else:
         start, saved = sources.earlier(problem)
-        members = [{}, *spaced(saved, len(POINTS) - 1)]
+        members = [{}, *spaced(saved, len(tuned.POINTS) - 1)]
         where = f"the final and {len(members) - 1} saved weights, since no base was found"
     replicas, passes = _replicas(problem, names, start, bool(origin.changed), sources.replicas or 0)
     whole, count = names == problem.network.parameter_names(), len(members) + len(replicas)
@@ -37,7 +36,7 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     kernel = Sum([Sum([sketch], 1 / count, weights) for weights in members + replicas])
     terms = list(fitted(problem, kernel, importance))
     if isinstance(importance, Remaining):
-        mixed = replace(importance, share=REPLICA_RESIDUAL)
+        mixed = replace(importance, share=tuned.REPLICA_RESIDUAL)
         terms[len(members) :] = [replace(t, importance=mixed) for t in terms[len(members) :]]
     layers = "all" if whole else f"the {len(names)} tensors that fine-tuning changed"
     words = f"{terms[0].kernel!r} at {where}; {len(replicas)} replicas; layers={layers}"
@@ -47,7 +46,8 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
 def _importance(problem: Problem) -> Importance:
     if token_counts(problem, problem.probe.batch) is not None:
         return PerToken(averages_tokens(problem))
-    return Remaining(problem.temperature("auto", problem.train.spread(128)), None)
+    temperature = problem.temperature("auto", problem.train.spread(128))
+    return Remaining(temperature + (tuned.WARMER if problem.objective.link else 0), None)
 
 
 def _replicas(
@@ -61,7 +61,7 @@ def _replicas(
     trainer, found = Replicas(History(problem), names, start, pretrained, count), list[Weights]()
     for number in range(count):
         half = problem.train.half(number, problem.seed)
-        weights = trainer.train(number, half, FINE_TUNING if pretrained else None)
+        weights = trainer.train(number, half, tuned.FINE_TUNING if pretrained else None)
         known = {name: start[name] for name in weights if pretrained and name in start}
-        found.append({**weights, **between(known, weights, REPLICA_POINT)})
+        found.append({**weights, **between(known, weights, tuned.REPLICA_POINT)})
     return found, trainer.passes

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from ..ensemble.history import History, noise_like
-from ..ensemble.plan import PARAMETERS, Schedule, Sources, size
+from ..ensemble.plan import Sources, size
 from ..ensemble.replicas import Replicas
 from ..errors import InputError
 from ..problem import Batch, Origin, Problem, Weights, mask_of, state_of
 from ..tensors import seeded
 from ..tracking.checks import check_tracker
+from ..tuned import PARAMETERS, Schedule
 from . import noise
 from .labels import Units, kind_of, units_of
 from .layer_inputs import LayerInputs, Textures, Words, reads_words

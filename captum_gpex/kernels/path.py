@@ -6,32 +6,24 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from .. import tuned
 from ..errors import InputError
 from ..gradients import Dense, Features, Jacobian, Trace, normalised
 from ..gradients.graph import Graph, Plan
 from ..gradients.sketch import Moments, sketched
 from ..problem import Base, Batch, Layer, Origin, Problem, Weights, integer, origin_of, state_of
-from ..tensors import at_least_single, product, rows
+from ..tensors import at_least_single, rows
 from .base import Kernel, Part, State, Traced
+from .shortcut import Shortcut, tokens_of
 from .tangent import NTK
 
-POINTS = (0.25, 0.5, 0.75)  # of the way from the base to the model
-WIDTH = 2**17  # numbers in an example's sketch, which sets the default rank
-RANKS = (32, 128)  # the least and the most that it is
-SAMPLE = 96  # examples to which the sides are fitted; half as many set the rest
-TABLE_SHARE = 0.1  # the tables' squared length, relative to that of all other layers
-SCALE_SHARE = 0.7  # the spread of the scale's products, relative to that of the parameters'
-COMMON, RIDGE = 16, 5.0  # directions that are damped; by this many mean squared lengths
-VECTOR_SHARE = 0.01  # of the parameters, below which biases and norms have weight zero
-VOCABULARY = 1024  # rows, beyond which an embedding is a table and a layer over tokens a head
-
-SCALE = "(scale)"
+SCALES, SHORTCUT = "(scales)", "(shortcut)"  # the imagined layers
 _POSITIONAL = re.compile(r"posit|pos_|wpe|token_type|relative")
 
 
@@ -49,7 +41,7 @@ class Path(Kernel):
     def __init__(
         self,
         base: Base | None = None,
-        points: Sequence[float] = POINTS,
+        points: Sequence[float] = tuned.POINTS,
         layers: Layer | Sequence[Layer] | None = None,
         rank: int | None = None,
     ) -> None:
@@ -89,9 +81,10 @@ def between(start: Weights, end: Weights, share: float) -> Weights:
 class Sketch(Traced):
     """A tangent kernel of whitened gradients, each cut to its strongest directions.
 
-    The few directions that many examples share are damped. A classifier has one more parameter,
-    which scales its logits. Position tables and a vocabulary head have weight zero, and so have
-    the biases and norms of a large model.
+    Position tables and a vocabulary head have weight zero, and so have the biases and norms of a
+    large model. A classifier gets an imagined layer that scales each logit. A language model gets
+    a `Shortcut`, and its gradients are brought to the length of their directions, so that its
+    features scale with a direction but do not add.
 
     Args:
         layers: As in `NTK`.
@@ -112,53 +105,48 @@ class Sketch(Traced):
         bound: Any = super().bind(problem)
         bound.tangent = self.tangent.bind(problem)
         bound.jacobian = _Untied(problem, list(bound.tangent.jacobian.parameters))
-        usual = min(max(math.isqrt(WIDTH // len(bound.jacobian.shapes)), RANKS[0]), RANKS[1])
-        bound.rank = self.rank or usual
+        usual, (least, most) = math.isqrt(tuned.WIDTH // len(bound.jacobian.shapes)), tuned.RANKS
+        bound.rank = self.rank or min(max(usual, least), most)
         return bound
 
     def fit(self) -> State:
-        jacobian, train = self.jacobian, self.context.limited(self._gradient_bytes).train
+        problem, jacobian = self.context, self.jacobian
+        train, probe = problem.limited(self._gradient_bytes).train, problem.probe
         moments = Moments(jacobian.shapes, jacobian.tables, jacobian.like)
-        for batch in train.batches(train.own(train.spread(SAMPLE)), "Fitting the sketch"):
+        reads = tokens_of(problem.network, probe.batch) is not None and jacobian.width > 0
+        counts = jacobian.like.new_zeros(2, jacobian.width if reads else 0)
+        for batch in train.batches(train.own(train.spread(tuned.SAMPLE)), "Fitting the sketch"):
             with jacobian.trace(batch) as trace:
-                moments.add(trace.features(self.context.descent(batch, trace.outputs)))
-        sides = moments.sides(self.rank or 0, train.total)
-        loss, classifies = self.context.objective, self.context.probe.outputs.ndim <= 2
-        self.state = sides | (
-            {SCALE: jacobian.like.new_ones(1)} if loss.link and classifies else {}
-        )
-        batches = train.batches(train.spread(SAMPLE // 2), "Fitting the sketch")
-        return self._balanced(Features.concatenate([*map(self._margins, batches)]))
+                moments.add(trace.features(v := problem.descent(batch, trace.outputs)))
+                counts += self._shortcut(batch, trace, v).counts() if reads else 0
+        self.state = moments.sides(self.rank or 0, train.total)
+        if problem.objective.link and probe.outputs.ndim <= 2:
+            self.state[SCALES] = jacobian.like.new_ones(1)
+        if jacobian.tables or not reads:
+            batches = train.batches(train.spread(tuned.SAMPLE // 2), "Fitting the sketch")
+            self.state = self._balanced(Features.concatenate([*map(self._margins, batches)]))
+        return self.state | ({SHORTCUT: (1 + train.total(counts).amax(0)).rsqrt()} if reads else {})
 
     @contextmanager
     def trace(self, batch: Batch) -> Iterator[Trace]:
         with self.jacobian.trace(batch) as trace:
+            split: Any = trace.by_position
 
             def features(v: Tensor) -> Features:
                 found = sketched(trace.features(v), self.state)
-                if SCALE not in self.state:
+                if SCALES not in self.state:
                     return found
                 logits = rows(at_least_single(trace.outputs))
                 if self.context.objective.link == "softmax":
                     logits = logits - logits.mean(1, keepdim=True)
-                slope = (normalised(v)[0].to(logits) * logits).sum(1) * self.state[SCALE]
-                return Features({**found.factors, SCALE: Dense(slope)}, found.scale)
+                slopes = normalised(v)[0].to(logits) * logits * self.state[SCALES]
+                return Features({**found.factors, SCALES: Dense(slopes)}, found.scale)
 
             def by_position(v: Tensor, lengths: Sequence[int]) -> list[Features]:
-                split: Any = trace.by_position
                 return [sketched(part, self.state) for part in split(v, lengths)]
 
-            yield Trace(trace.outputs, features, by_position)
-
-    def precondition(self, features: Features) -> Features:
-        """`ψ − Dᵀ D ψ`, a ridge solve in the directions that many examples have in common."""
-        common = {n: self.state[k] for n in self.shapes if (k := f"{n}:common") in self.state}
-        own = {name: f.dense() for name, f in features.factors.items() if name in common}
-        if not own:
-            return features
-        along: Any = sum(product(rows(own[name]), rows(common[name])) for name in own)
-        solved = {n: Dense(own.get(n, 0) - torch.tensordot(along, d, 1)) for n, d in common.items()}
-        return Features({**features.factors, **solved}, features.scale)
+            plain = Trace(trace.outputs, features, by_position)
+            yield self._with_shortcut(batch, plain) if SHORTCUT in self.state else plain
 
     def example_bytes(self) -> int:
         return super().example_bytes() + self._gradient_bytes
@@ -174,6 +162,34 @@ class Sketch(Traced):
         return (
             2 * sum(f.nbytes for f in found.factors.values() if isinstance(f, Dense)) // len(found)
         )
+
+    def _shortcut(self, batch: Batch, trace: Trace, v: Tensor) -> Shortcut:
+        network = self.context.network
+        return Shortcut(network, batch, network.prediction(v.reshape(trace.outputs.shape)))
+
+    def _with_shortcut(self, batch: Batch, plain: Trace) -> Trace:
+        rarity, split = self.state[SHORTCUT], cast(Any, plain.by_position)
+
+        @lru_cache(1)  # a breakdown asks twice
+        def resized(v: Tensor) -> tuple[Features, Shortcut]:
+            found, shortcut = plain.features(v).compact(), self._shortcut(batch, plain, v)
+            lengths = Features(found.factors, torch.ones_like(found.scale)).squared_norms().sqrt()
+            return Features(found.factors, shortcut.size / lengths.where(lengths > 0, 1)), shortcut
+
+        def features(v: Tensor) -> Features:
+            found, shortcut = resized(v)
+            own = shortcut.gradient(rarity, found.scale)
+            return Features({**found.factors, SHORTCUT: own}, found.scale)
+
+        def by_position(v: Tensor, lengths: Sequence[int]) -> list[Features]:
+            found, shortcut = resized(v)
+            pairs = zip(split(v, lengths), shortcut.by_position(rarity, found.scale, lengths))
+            return [
+                Features({**part.factors, SHORTCUT: own}, found.scale.expand(len(part)))
+                for part, own in pairs
+            ]
+
+        return Trace(plain.outputs, features, by_position)
 
     def _margins(self, batch: Batch) -> Features:
         """The features in the direction in which the loss falls, at unit size."""
@@ -191,21 +207,13 @@ class Sketch(Traced):
 
         tables = self.jacobian.tables
         others = set(self.jacobian.shapes) - tables
-        looked_up, rest, scale = (f.inner(f) for f in map(part, (tables, others, {SCALE})))
-        share = TABLE_SHARE * (float(rest.trace()) or 1) / (float(looked_up.trace()) or 1)
+        looked_up, rest, scale = (f.inner(f) for f in map(part, (tables, others, {SCALES})))
+        share = tuned.TABLE_SHARE * (float(rest.trace()) or 1) / (float(looked_up.trace()) or 1)
         whole = spread(rest + share * looked_up)
         gains = dict.fromkeys(others, 1 / whole) | dict.fromkeys(tables, share / whole)
-        gains[SCALE] = SCALE_SHARE / spread(scale)
-        keys = {f"{name}:right": name for name in tables | others} | {SCALE: SCALE}
-        state = {k: v * gains[keys[k]] ** 0.5 if k in keys else v for k, v in self.state.items()}
-
-        values, vectors = torch.linalg.eigh(rest / whole + scale * gains[SCALE])
-        weights = vectors / (values + RIDGE * values.mean()).clamp(min=1e-300).sqrt()
-        common = part(others | {SCALE}).combine(weights.T[-COMMON:])
-        for name, factor in common.factors.items():
-            gain = common.scale[:, None, None] * gains[name] ** 0.5
-            state[f"{name}:common"] = factor.dense() * gain.to(factor.dense())
-        return state
+        gains[SCALES] = tuned.SCALE_SHARE / spread(scale)
+        keys = {f"{name}:right": name for name in tables | others} | {SCALES: SCALES}
+        return {k: v * gains[keys[k]] ** 0.5 if k in keys else v for k, v in self.state.items()}
 
     def __repr__(self) -> str:
         return f"Sketch(rank={self.rank})"
@@ -215,22 +223,23 @@ class _Untied(Jacobian):
     """By those of the parameters that have weight. A table counts where it is looked up alone."""
 
     def __init__(self, problem: Problem, names: list[str]) -> None:
-        network = problem.network
-        outputs = problem.probe.outputs
+        network, self.width = (
+            problem.network,
+            0,
+        )  # of the outputs at each position, if there are any
         with suppress(InputError):  # the model may return its loss alone
-            outputs = network.prediction(outputs)
+            outputs = network.prediction(problem.probe.outputs)
+            self.width = outputs.shape[2] if outputs.ndim == 3 else 0
         named = {name: network.named[name] for name in names}
         embeddings = {id(m.weight) for m in network.model.modules() if isinstance(m, nn.Embedding)}
-        tall = {name for name, p in named.items() if p.ndim and len(p) > VOCABULARY}
+        tall = {name for name, p in named.items() if p.ndim and len(p) > tuned.VOCABULARY}
         lookups = {name for name, p in named.items() if id(p) in embeddings}
         # A leading axis of one before two others marks a class token or learnt positions.
         vectors = {n for n, p in named.items() if p.ndim < 2 or (p.ndim == 3 and len(p) == 1)}
         zero = {name for name in lookups if _POSITIONAL.search(name)}
-        zero |= {
-            n for n in tall - lookups if outputs.ndim == 3 and len(named[n]) == outputs.shape[2]
-        }
+        zero |= {name for name in tall - lookups if len(named[name]) == self.width}
         sizes = [sum(named[n].numel() for n in group) for group in (vectors, set(names) - lookups)]
-        zero |= vectors if sizes[0] < VECTOR_SHARE * sizes[1] else set()
+        zero |= vectors if sizes[0] < tuned.VECTOR_SHARE * sizes[1] else set()
         super().__init__(network, [name for name in names if name not in zero] or names)
         self.tables = tall & lookups & set(self.parameters)
 
