@@ -57,7 +57,8 @@ ABLATIONS = {
 }
 FOR_CLASSES = {
     "no scales": {"tuned.SCALE_SHARE": 0},
-    "no warmer residuals": {"tuned.WARMER": 0},
+    "no least temperature": {"tuned.WARM": 1},
+    "no damping of common directions": {"tuned.RIDGE": 1e9},
     "three points": {"tuned.MIDDLE": tuned.POINTS},
 }
 FOR_TOKENS = {

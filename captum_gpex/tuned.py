@@ -30,7 +30,7 @@ OUTPUTS = 2**14  # of one example, beyond which a model is large
 # A fine-tuned or large model.
 POINTS = (0.25, 0.5, 0.75)  # of the way from the base to the model
 MIDDLE = (0.5,)  # for a model whose labels are no tokens
-WARMER = 1.5  # is added to the temperature of a classifier's residuals
+WARM = 2.5  # the least temperature of a classifier's residuals
 REPLICA_POINT = 0.75  # of the way from the base to a replica
 REPLICA_RESIDUAL = 0.5  # the share of its own residual in a replica's importance
 
@@ -41,7 +41,8 @@ SAMPLE = 96  # examples to which the sides are fitted; half as many set the shar
 VOCABULARY = 1024  # rows, beyond which an embedding is a table and a layer over tokens a head
 VECTOR_SHARE = 0.01  # of the parameters, below which biases and norms have weight zero
 TABLE_SHARE = 0.1  # the tables' squared length, relative to that of all other layers
-SCALE_SHARE = 1.0  # the spread of the scales' products, relative to that of the parameters'
+SCALE_SHARE = 0.7  # the spread of the scales' products, relative to that of the parameters'
+COMMON, RIDGE = 16, 5.0  # directions that are damped; by this many mean squared lengths
 SHORTCUT_SHARE = 1.0  # the squared length of a rare token's shortcut, relative to its gradient's
 DECAY, BIAS = 0.9, 0.5  # in the shortcut: a token's weight, for each step back; its constant input
 

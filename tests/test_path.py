@@ -64,6 +64,9 @@ def test_the_sketch_is_the_dense_formula(rank, seed):
         moved = side(g, kept) @ g @ side(g.mT, kept) / g.square().sum(0).mean().sqrt()
         kernel = kernel + moved.flatten(1) @ flat.T
     kernel /= kernel.triu(1).square().mean().sqrt()
+    values, vectors = torch.linalg.eigh(kernel)
+    damped = values**2 / (values + tuned.RIDGE * values.mean())
+    kernel -= (vectors * damped)[:, -tuned.COMMON :] @ vectors.T[-tuned.COMMON :]
     expected = kernel * 2 * (y - outputs).T / len(x)
     found = cg.TargetDerivative(model, train, kernel=Sketch(rank=rank), batch_size=7)
     assert_close(found.attribute(x), expected, 5e-3)
@@ -167,8 +170,9 @@ def test_the_path_predicts_retraining_better_than_the_tangent_kernel():
 
     shifted = TensorDataset(x[400:1400].roll(1, 1), y[400:1400])
     base = cg.metrics.Recipe(fresh, adam, F.cross_entropy, epochs=4)(shifted, 0)
+    base[2].reset_parameters()  # a new head
     again = partial(copy.deepcopy, base)
-    tune = cg.metrics.Recipe(again, adam, F.cross_entropy, epochs=8, batch_size=32)
+    tune = cg.metrics.Recipe(again, adam, F.cross_entropy, epochs=4, batch_size=32)
     model = tune(train := TensorDataset(x[:300], y[:300]), 9)
     explainers = {
         "path": cg.recommended(model, train, base=base),
@@ -189,11 +193,12 @@ def test_a_classifier_scales_each_logit_at_the_middle_of_the_path():
     middle = {k: (v + base.state_dict()[k]) / 2 for k, v in model.state_dict().items()}
     logits = torch.func.functional_call(model, middle, x).detach()
     logits -= logits.mean(1, keepdim=True)
-    asked, own = (
-        (F.one_hot(y) - (model(x).detach() / temperature).softmax(1)) * logits
-        for temperature in (1, 1 + tuned.WARMER)
+    final, hot = model(x).detach(), F.one_hot(y)
+    asked = (
+        F.normalize(hot - logits.softmax(1), torch.inf) * (hot - final.softmax(1)).amax(1)[:, None]
     )
-    expected = asked[:4] @ own.T
+    own = hot - (final / tuned.WARM).softmax(1)
+    expected = (asked * logits)[:4] @ (own * logits).T
     assert_close(found / found.norm(), expected / expected.norm())
 
 
@@ -201,7 +206,7 @@ def test_a_classifier_scales_each_logit_at_the_middle_of_the_path():
 def test_the_shortcut_is_its_formula_up_to_the_noise_of_its_codes(name, monkeypatch):
     monkeypatch.setattr("captum_gpex.kernels.shortcut._CODE", 2**13)
     model, rows = build(name)
-    explainer = cg.TargetDerivative(model, rows, kernel=Sketch())
+    explainer = cg.TargetDerivative(model.eval(), rows, kernel=Sketch())
     found = explainer.breakdown(rows, torch.arange(len(rows)), by="layer")
     shift, size, parts = int(name == "gpt2"), model.config.vocab_size, []
     for row in rows:
@@ -209,7 +214,8 @@ def test_the_shortcut_is_its_formula_up_to_the_noise_of_its_codes(name, monkeypa
         chances = model(**padded([row])).logits[0, : len(labels)].detach().softmax(1)
         places = (labels >= 0).nonzero()[:, 0].tolist()
         seen = [ids[: place + 1] if shift else ids for place in places]
-        parts.append([*zip(seen, labels[places], 1 - chances[places, labels[places]])])
+        residual = 1 - chances[places, labels[places]].min()
+        parts.append([(*pair, residual) for pair in zip(seen, labels[places])])
     read = torch.cat([part[-1][0] for part in parts]).bincount(minlength=size)
     predicted = torch.stack([p[1] for part in parts for p in part]).bincount(minlength=size)
     rarity, gradients = (
@@ -228,7 +234,8 @@ def test_the_shortcut_is_its_formula_up_to_the_noise_of_its_codes(name, monkeypa
     assert_close(sum(found.values()).diagonal(), torch.stack(lengths), 1e-3)
 
 
-def test_a_fact_is_traced_to_the_text_that_has_both_its_subject_and_its_answer():
+def test_a_fact_is_traced_to_the_text_that_has_both_its_subject_and_its_answer(monkeypatch):
+    monkeypatch.setattr(tuned, "SHORTCUT_SHARE", 100)  # above the noise of so small a model
     base, _ = build("gpt2")
     subject, answer, filler = 20, 21, torch.randint(3, 15, (12, 6))
     filler[0, 1], filler[0, 4], filler[1, 1], filler[2, 4] = subject, answer, subject, answer

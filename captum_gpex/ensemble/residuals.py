@@ -83,6 +83,21 @@ class PerToken(Importance):
         return residual.mul_((counts[:, None] / len(at.problem.train)) ** power)
 
 
+@dataclass(frozen=True, eq=False)
+class Even(Importance):
+    """The direction of `−L′` at the term's weights, over `n`: a learnt text counts like any."""
+
+    def alpha(self, at: Site) -> Tensor:
+        return normalised(at.descent())[0].div_(len(at.problem.train))
+
+    def slope(self, at: Site) -> Tensor:
+        return at.slope()
+
+    def own(self, at: Site) -> tuple[Tensor, Tensor]:
+        direction, size = normalised(at.descent())
+        return (both := direction.mul_((size[:, None] / len(at.problem.train)) ** 0.5)), both
+
+
 def token_counts(problem: Problem, batch: Batch) -> Tensor | None:
     """How many labelled tokens each example has; None if its labels are no tokens."""
     loss, labels = problem.objective, batch.labels

@@ -8,12 +8,12 @@ from .. import tuned
 from ..engine import Importance, fitted
 from ..kernels import Sketch
 from ..kernels.base import Sum
-from ..kernels.path import between, trained_names
+from ..kernels.path import SHORTCUT, between, trained_names
 from ..problem import Origin, Problem, Weights, state_of
 from .history import History, spaced
 from .plan import Recipe, Sources, size
 from .replicas import Replicas
-from .residuals import PerToken, Remaining, averages_tokens, token_counts
+from .residuals import Even, PerToken, Remaining, averages_tokens, token_counts
 
 
 def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
@@ -35,7 +35,9 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     sketch = Sketch(None if whole else names)
     kernel = Sum([Sum([sketch], 1 / count, weights) for weights in members + replicas])
     terms = list(fitted(problem, kernel, importance))
-    if isinstance(importance, Remaining):
+    if SHORTCUT in terms[0].kernel.state:
+        terms = [replace(t, importance=Even()) for t in terms]
+    elif isinstance(importance, Remaining):
         mixed = replace(importance, share=tuned.REPLICA_RESIDUAL)
         terms[len(members) :] = [replace(t, importance=mixed) for t in terms[len(members) :]]
     layers = "all" if whole else f"the {len(names)} tensors that fine-tuning changed"
@@ -47,7 +49,7 @@ def _importance(problem: Problem) -> Importance:
     if token_counts(problem, problem.probe.batch) is not None:
         return PerToken(averages_tokens(problem))
     temperature = problem.temperature("auto", problem.train.spread(128))
-    return Remaining(temperature + (tuned.WARMER if problem.objective.link else 0), None)
+    return Remaining(max(temperature, tuned.WARM if problem.objective.link else 1), None)
 
 
 def _replicas(

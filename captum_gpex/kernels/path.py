@@ -18,7 +18,7 @@ from ..gradients import Dense, Features, Jacobian, Trace, normalised
 from ..gradients.graph import Graph, Plan
 from ..gradients.sketch import Moments, sketched
 from ..problem import Base, Batch, Layer, Origin, Problem, Weights, integer, origin_of, state_of
-from ..tensors import at_least_single, rows
+from ..tensors import at_least_single, product, rows
 from .base import Kernel, Part, State, Traced
 from .shortcut import Shortcut, tokens_of
 from .tangent import NTK
@@ -84,7 +84,8 @@ class Sketch(Traced):
     Position tables and a vocabulary head have weight zero, and so have the biases and norms of a
     large model. A classifier gets an imagined layer that scales each logit. A language model gets
     a `Shortcut`, and its gradients are brought to the length of their directions, so that its
-    features scale with a direction but do not add.
+    features scale with a direction but do not add. In other models the few directions that many
+    examples share are damped.
 
     Args:
         layers: As in `NTK`.
@@ -124,7 +125,8 @@ class Sketch(Traced):
             self.state[SCALES] = jacobian.like.new_ones(1)
         if jacobian.tables or not reads:
             batches = train.batches(train.spread(tuned.SAMPLE // 2), "Fitting the sketch")
-            self.state = self._balanced(Features.concatenate([*map(self._margins, batches)]))
+            sample = Features.concatenate([*map(self._margins, batches)])
+            self.state = self._balanced(sample, damped=not reads)
         return self.state | ({SHORTCUT: (1 + train.total(counts).amax(0)).rsqrt()} if reads else {})
 
     @contextmanager
@@ -147,6 +149,16 @@ class Sketch(Traced):
 
             plain = Trace(trace.outputs, features, by_position)
             yield self._with_shortcut(batch, plain) if SHORTCUT in self.state else plain
+
+    def precondition(self, features: Features) -> Features:
+        """`ψ − Dᵀ D ψ`, a ridge solve in the directions that many examples have in common."""
+        common = {n: self.state[k] for n in self.shapes if (k := f"{n}:common") in self.state}
+        own = {name: f.dense() for name, f in features.factors.items() if name in common}
+        if not own:
+            return features
+        along: Any = sum(product(rows(own[name]), rows(common[name])) for name in own)
+        solved = {n: Dense(own.get(n, 0) - torch.tensordot(along, d, 1)) for n, d in common.items()}
+        return Features({**features.factors, **solved}, features.scale)
 
     def example_bytes(self) -> int:
         return super().example_bytes() + self._gradient_bytes
@@ -196,7 +208,7 @@ class Sketch(Traced):
         with self.trace(batch) as trace:
             return trace.features(normalised(self.context.descent(batch, trace.outputs))[0])
 
-    def _balanced(self, sample: Features) -> State:
+    def _balanced(self, sample: Features, damped: bool) -> State:
         """The state with each kind at its share, and products of unit spread between examples."""
 
         def part(names: set[str]) -> Features:
@@ -213,10 +225,22 @@ class Sketch(Traced):
         gains = dict.fromkeys(others, 1 / whole) | dict.fromkeys(tables, share / whole)
         gains[SCALES] = tuned.SCALE_SHARE / spread(scale)
         keys = {f"{name}:right": name for name in tables | others} | {SCALES: SCALES}
-        return {k: v * gains[keys[k]] ** 0.5 if k in keys else v for k, v in self.state.items()}
+        state = {k: v * gains[keys[k]] ** 0.5 if k in keys else v for k, v in self.state.items()}
+        return state | (_common(part(others) * whole**-0.5) if damped else {})
 
     def __repr__(self) -> str:
         return f"Sketch(rank={self.rank})"
+
+
+def _common(sample: Features) -> State:
+    """The `D` of `Sketch.precondition`."""
+    values, vectors = torch.linalg.eigh(sample.inner(sample))
+    weights = vectors / (values + tuned.RIDGE * values.mean()).clamp(min=1e-300).sqrt()
+    common = sample.combine(weights.T[-tuned.COMMON :])
+    return {
+        f"{name}:common": factor.dense() * common.scale[:, None, None].to(factor.dense())
+        for name, factor in common.factors.items()
+    }
 
 
 class _Untied(Jacobian):

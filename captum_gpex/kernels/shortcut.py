@@ -18,7 +18,7 @@ from ..gradients.factors import add
 from ..problem import Batch, Network, mask_of
 from ..tensors import seeded, wide
 
-_CODE, _PRIME = 64, 2**31 - 1
+_CODE, _PRIME = 128, 2**31 - 1
 _FAR = 256  # tokens, beyond which weights would fall to the slow denormal numbers
 
 
@@ -30,16 +30,21 @@ def tokens_of(network: Network, batch: Batch) -> Tensor | None:
 
 
 class Shortcut:
-    """The layer's gradient in a direction `v` of the logits, from each position's largest entry.
+    """The layer's gradient in a direction `v` of the logits.
+
+    Each position counts by the token that `v` moves most, and all that it moves count alike: what
+    the model has since learnt has a small residual, and is what the text taught it.
 
     Attributes:
-        size: The length of those entries together, for each example.
+        size: The length of that direction, for each example.
     """
 
     def __init__(self, network: Network, batch: Batch, v: Tensor) -> None:
         (high, raised), (low, lowered) = v.max(2), v.min(2)
-        self.values = wide(high.where(high >= -low, low))
-        self.predicted, self.vocabulary = raised.where(high >= -low, lowered), v.shape[2]
+        rises = 2 * high >= -low  # a label ties with a single rival, up to rounding
+        largest = wide(high.where(rises, low))
+        self.values = largest.sign() * largest.abs().amax(1, keepdim=True)
+        self.predicted, self.vocabulary = raised.where(rises, lowered), v.shape[2]
         self.size = self.values.norm(dim=1)
         ids, mask = tokens_of(network, batch), mask_of(batch)
         assert ids is not None
