@@ -18,7 +18,7 @@ from benchmarks import leaderboard, peers, tables
 from benchmarks.entrants import ENTRANTS, FINAL, PEERS
 from benchmarks.training import recipe
 from captum_gpex.tensors import seeded
-from captum_gpex.tuned import SCHEDULES, USUAL_STIFFNESS
+from captum_gpex.tuned import REPLICAS, SCHEDULES, USUAL_STIFFNESS
 
 SEEDS = {"diabetes": 3, "underfitted": 2, "fine_tuned": 2}
 SEEDS |= dict.fromkeys(("mnist2_small", "cifar2_small", "toxicity_small"), 3)
@@ -30,7 +30,14 @@ def changed(name, value, trained):
         return cg.recommended(trained.model, trained.train_set).fit(False)
 
 
+def sketched(trained):
+    """The recipe of large models, with the usual replicas of a small one."""
+    with patch("captum_gpex.tuned.PARAMETERS", 0):
+        return cg.recommended(trained.model, trained.train_set, replicas=REPLICAS).fit(False)
+
+
 ABLATIONS = {
+    "the sketch in place of this recipe": sketched,
     "no replicas": lambda t: cg.recommended(t.model, t.train_set, replicas=0),
     "one schedule for all replicas": partial(
         changed, "ensemble.replicas.SCHEDULES", SCHEDULES[2:3]
@@ -79,7 +86,8 @@ def ablation(options):
     for name in leaderboard.chosen(SEEDS, options.tasks):
         with patch.dict(ENTRANTS, ABLATIONS):
             report = leaderboard.datamodel(options, name, [FINAL, *ABLATIONS], SEEDS[name])[0]
-        columns[name] = {row: report.compare(row, FINAL)["lds"] for row in ABLATIONS}
+        rows = leaderboard.chosen(ABLATIONS, options.rows)
+        columns[name] = {row: report.compare(row, FINAL)["lds"] for row in rows}
     return {"ablation": tables.estimates(columns, 2)}
 
 

@@ -99,7 +99,7 @@ TASKS = [  # the facts, the model, its learning rate and its epochs
     ("first", "distilgpt2, LoRA", 3e-3, 6),
     ("second", "pythia-14m", 1e-4, 6),
     ("second", "pythia-14m", 4e-4, 20),
-    ("second", "distilgpt2, LoRA", 4e-3, 14),
+    ("second", "distilgpt2, LoRA", 5e-3, 10),
 ]
 
 

@@ -43,8 +43,8 @@ VECTOR_SHARE = 0.01  # of the parameters, below which biases and norms have weig
 TABLE_SHARE = 0.1  # the tables' squared length, relative to that of all other layers
 SCALE_SHARE = 0.7  # the spread of the scales' products, relative to that of the parameters'
 COMMON, RIDGE = 16, 5.0  # directions that are damped; by this many mean squared lengths
-SHORTCUT_SHARE = 1.0  # the squared length of a rare token's shortcut, relative to its gradient's
-DECAY, BIAS = 0.9, 0.5  # in the shortcut: a token's weight, for each step back; its constant input
+SHORTCUT_SHARE = 1.5  # the squared length of a rare token's shortcut, relative to its gradient's
+DECAY, BIAS = 0.9, 0.35  # in the shortcut: a token's weight, for each step back; its constant input
 
 # Replicas.
 STEPS, EPOCHS = 300, 20  # a run of length 1 ends at the nearer of the two limits

@@ -228,7 +228,7 @@ def test_the_shortcut_is_its_formula_up_to_the_noise_of_its_codes(name, monkeypa
             bag = F.normalize(torch.zeros(size).index_add(0, seen, weights), dim=0)
             gradient[label] += F.pad(bag, (0, 1), value=tuned.BIAS) * rarity[label] * residual
         gradient /= len(part)
-    expected = gradients.flatten(1) @ gradients.flatten(1).T / len(rows)
+    expected = gradients.flatten(1) @ gradients.flatten(1).T / len(rows) * tuned.SHORTCUT_SHARE
     assert_close(found.pop("(shortcut)"), expected, 0.03)
     lengths = [sum(p[2] ** 2 for p in part) / len(part) ** 2 / len(rows) for part in parts]
     assert_close(sum(found.values()).diagonal(), torch.stack(lengths), 1e-3)
