@@ -67,7 +67,7 @@ FOR_TOKENS = {
     "the middle point alone": {"tuned.POINTS": tuned.MIDDLE},
 }
 CHANGED = {row: partial(changed, c) for row, c in (ABLATIONS | FOR_CLASSES | FOR_TOKENS).items()}
-DELETION = "bert_lora", 12, (0.05, 0.15)  # the task, its queries and the fractions
+DELETION = "bert_lora", 20, (0.1,)  # the task, its queries and the fractions
 
 
 class Bench:

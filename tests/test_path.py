@@ -119,12 +119,13 @@ def test_the_base_of_a_lora_model_is_its_zero_adapter():
     assert "path from the base" in repr(cg.recommended(model, rows).fit())
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bert flags", "t5", "bert answers"])
+@pytest.mark.parametrize("name", ["gpt2", "bert flags", "t5", "bert answers", "mixtral, balanced"])
 def test_batches_budget_files_and_breakdowns_agree(name, tmp_path):
     base, rows = build(name)
     model, queries = nudged(base), padded(rows[:2])
     explainer = cg.recommended(model, rows, base=base)
     expected = explainer.influence(queries)
+    assert expected.diagonal().min() > 0
     tight = cg.recommended(model, rows, base=base, batch_size=3, memory_budget=2**20)
     assert_close(tight.influence(queries), expected, 2e-3)
     assert_close(explainer.breakdown(queries, [1, 5]).sum(2), expected[:, [1, 5]], 1e-3)
