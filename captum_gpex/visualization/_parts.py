@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from matplotlib.axes import Axes
 from torch import Tensor
 
 from ..errors import InputError
-from ..problem import TrainSet
+from ..problem import Network, TrainSet
 
 type Classes = Sequence[str] | Mapping[int, str] | None
 type Found = tuple[Tensor, Tensor]  # (indices, scores), as `neighbors` and any call with `k` return
 type Statistic = float | Sequence[float]
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's text is never markup
+_SIDE, _LINE = 200, (1.0, 0.85, 0.0)  # pixels up to which a marked image is enlarged; a colour
 
 
 def groups(found: Found | Mapping[str, Found], queries: int, examples: int) -> dict[str, Found]:
@@ -56,6 +58,12 @@ def label_text(label: Any, classes: Classes) -> str:
     return ", ".join(shown + ["…"] * (len(values) > 3))
 
 
+def names_of(network: Network, classes: Classes) -> Classes:
+    """The labels' names: as given, or else those in the model's configuration."""
+    named = getattr(network.config, "id2label", None)
+    return named if classes is None and named and named.get(0) != "LABEL_0" else classes
+
+
 def read_images(train: TrainSet, indices: Tensor, classes: Classes) -> tuple[list, list[str]]:
     """The training examples' first inputs, and their labels as text."""
     batches = [train.read(index[None]) for index in indices.flatten()]
@@ -73,6 +81,21 @@ def displayable(
     if low < -0.01 or high > 1.01:
         shown = [(image - low) / (high - low).clamp_min(1e-12) for image in shown]
     return [image.clamp(0, 1).expand(-1, -1, 3) for image in shown]
+
+
+def spotlit(image: Tensor, shares: Tensor) -> Tensor:
+    """A displayable image, lit where its map is high, with a line around the highest quarter."""
+    heat = channels_last(shares).sum(2).float()[None, None]
+    if (factor := _SIDE // max(heat.shape)) > 1:  # so that the line is thin
+        heat = F.interpolate(heat, scale_factor=factor, mode="bilinear")
+        image = image.repeat_interleave(factor, 0).repeat_interleave(factor, 1)
+    low, edge, high = heat.quantile(torch.tensor([0.4, 0.75, 0.85]))
+    light = ((heat - low) / (high - low)).nan_to_num(0).clamp(0, 1)[0, 0, ..., None]
+    inside, reach = (heat > edge).float(), max(1, max(heat.shape) // 128)
+    line = (F.max_pool2d(inside, 2 * reach + 1, 1, reach) > inside)[0, 0, ..., None]
+    shade = 0.1 + 0.25 * image.mean(2, keepdim=True)
+    lit = shade.lerp(image, light)
+    return lit.where(~line, torch.tensor(_LINE)) if line.float().mean() < 0.1 else lit
 
 
 def channels_last(image: Tensor) -> Tensor:
