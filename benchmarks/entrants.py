@@ -42,7 +42,7 @@ PAPER = {
 LIGHTER = {
     f"recommended, replicas={count}": final(cg.recommended, replicas=count) for count in (4, 0)
 }
-ENTRANTS = {**RECOMMENDED, **PEERS, "GPEX": final(cg.GPEX), **PAPER}
+ENTRANTS = {**RECOMMENDED, **PEERS, **PAPER}
 
 EXPERIMENTS = {
     "I: importances": ["surrogate × tangent", "target × tangent", "tracking × tangent"],
@@ -50,5 +50,4 @@ EXPERIMENTS = {
     "III: methods": [
         *("tracking × tangent", "Captum TracInCP", "influence functions", "representer points")
     ],
-    "Libraries": [*RECOMMENDED, "GPEX", *PEERS],
 }

@@ -15,7 +15,7 @@ from matplotlib import pyplot as plt
 
 from benchmarks import tables
 from benchmarks.datasets import flip_labels
-from benchmarks.entrants import ENTRANTS, EXPERIMENTS, LIGHTER, PEERS, RECOMMENDED
+from benchmarks.entrants import EXPERIMENTS, LIGHTER, PAPER, PEERS, RECOMMENDED
 from benchmarks.scoring import Bench
 from benchmarks.tasks import TASKS
 from captum_gpex import metrics
@@ -93,11 +93,13 @@ def curves(options, name, rows, queries, seeds):
     return report
 
 
-def draw(options, report, rows, title, file):
+def pictures(options):
+    return PAGE.parent / "images" if options.publish else options.cache
+
+
+def draw(folder, report, rows, title, file):
     figure = report.plot([name for name in report.names if name in (*rows, "random")])
     figure.suptitle(title)
-    folder = PAGE.parent / "images" if options.publish else options.cache
-    folder.mkdir(exist_ok=True)
     figure.savefig(folder / f"{file}.png", dpi=80)
     plt.close(figure)
 
@@ -108,21 +110,21 @@ def deletion(options):
     rows = [*RECOMMENDED, *(row for row in PEERS if "representer" not in row)]
     for name in chosen(sizes, options.tasks):
         reports[name] = curves(options, name, rows, *sizes[name])
-        draw(options, reports[name], rows, name, f"deletion_{name}")
+        draw(options.cache, reports[name], rows, name, f"deletion_{name}")
     return {"deletion": tables.deletion(reports)}
 
 
 def paper(options):
-    """Experiments I to III of the generalized representers paper, and the libraries."""
-    reports, scores, seconds = {}, {}, {}
+    """Experiments I to III of the generalized representers paper, and the peers."""
+    reports, scores, entrants = {}, {}, PEERS | PAPER
     for task in chosen(PAPER_TASKS, options.tasks):
         name = f"{task}_{options.size}"
         queries, seeds = SIZES[options.size].paper
-        scores[task], _, seconds[task] = datamodel(options, name, ENTRANTS, seeds)
-        reports[task] = curves(options, name, ENTRANTS, queries, seeds)
+        scores[task] = datamodel(options, name, entrants, seeds)[0]
+        reports[task] = curves(options, name, entrants, queries, seeds)
         for title, rows in EXPERIMENTS.items():
             file = f"{task}_{title.partition(':')[0].lower()}"
-            draw(options, reports[task], rows, f"{task}. {title}", file)
+            draw(pictures(options), reports[task], rows, f"{task}. {title}", file)
     minus = {task: report.auc_del_minus for task, report in reports.items()}
     plus = {task: report.auc_del_plus for task, report in reports.items()}
     return {
@@ -130,7 +132,6 @@ def paper(options):
         "paper-minus": tables.estimates(minus, digits=1),
         "paper-plus": tables.estimates(plus, digits=1),
         "paper-pairs": tables.pairs(reports),
-        "paper-seconds": tables.seconds(seconds),
     }
 
 

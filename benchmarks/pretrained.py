@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import captum_gpex as cg
 from benchmarks import pretrained_peers, tables
 from benchmarks.fine_tuning import FINE_TUNINGS, collate, measured
-from benchmarks.leaderboard import EXPLAINED_SEED, PAGE, ROOT, chosen, publish
+from benchmarks.leaderboard import EXPLAINED_SEED, ROOT, chosen, pictures, publish
 from benchmarks.results import kept
 from captum_gpex import tuned
 from captum_gpex.metrics.datamodeling import DatamodelingReport
@@ -172,20 +172,15 @@ def deletion(benches, options):
         after = [scored(row, side[:, : round(f * size)]) for side in sides for f in fractions]
         changes[row] = torch.stack(after).view(2, len(fractions), 1, count) - before
     report = DeletionReport(changes, fractions)
-    report.plot().savefig(pictures(options) / "deletion_pretrained.png", dpi=80)
     gaps = report.compare(*changes)
     columns = {
         heading: values | {"the difference, paired": gaps[key]}
         for heading, key, values in (
-            ("AUC-DEL−", "auc_del_minus", report.auc_del_minus),
-            ("AUC-DEL+", "auc_del_plus", report.auc_del_plus),
+            ("DEL−", "auc_del_minus", report.auc_del_minus),
+            ("DEL+", "auc_del_plus", report.auc_del_plus),
         )
     }
     return {"pretrained-deletion": tables.estimates(columns, 2)}
-
-
-def pictures(options):
-    return PAGE.parent / "images" if options.publish else options.cache
 
 
 def draw(reports, seconds):
