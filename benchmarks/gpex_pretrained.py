@@ -204,13 +204,16 @@ def image_maps(name, folder):
     methods = {
         "SimilarityMap": cg.SimilarityMap(gpex).attribute,
         "fine=True": cg.SimilarityMap(gpex, fine=True).attribute,
+        "Chance": lambda x, *_: torch.rand_like(x),
         "Grad-CAM": lambda *pair: grad_cam(gpex, IMAGES[name], *pair),
         "Integrated gradients": lambda x, z, head: IntegratedGradients(gpex.similarity).attribute(
             x, x.mean((2, 3), keepdim=True).expand_as(x), None, (z, head), 16, "gausslegendre"
         ),
     }
     found = {method: [] for method in methods}
-    for x, z, head in pairs(task, gpex, (task.test[i] for i in range(PAIRS))):
+    for x, z, head in pairs(
+        task, gpex, (task.test[i] for i in range(PAIRS if name in MAIN else PAIRS // 2))
+    ):
         grids, side = [blocks(count, x.shape[-1]) for count in (4, 5)], x.shape[-1]
         grey, blurred = (
             x.mean((2, 3), keepdim=True),
@@ -223,7 +226,7 @@ def image_maps(name, folder):
             seconds = process_time() - start
             ranks = [spearmanr((heat * g).sum((1, 2, 3)), -each)[0] for g, each in zip(grids, left)]
             coarse = F.avg_pool2d(heat, 8)
-            top = F.interpolate((coarse > coarse.quantile(0.8)).float(), side) > 0
+            top = grids[1][(heat * grids[1]).sum((1, 2, 3)).topk(5).indices].any(0)
             fall = -gpex.similarity(torch.cat([x, blurred.where(top, x)]), z, head).diff()
             kept_variance = coarse.var(correction=0) / heat.var(correction=0)
             found[method].append([*ranks, float(fall), float(kept_variance), seconds])
