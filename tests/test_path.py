@@ -15,14 +15,15 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import captum_gpex as cg
+from captum_gpex import tuned
 from captum_gpex.errors import InputError
 from captum_gpex.kernels import Path, Sketch
 
 
 @pytest.fixture(autouse=True)
 def _small_models_count_as_large(monkeypatch):
-    monkeypatch.setattr("captum_gpex.ensemble.plan.FINE_TUNED", 0)
-    monkeypatch.setattr("captum_gpex.kernels.path.VOCABULARY", 20)
+    monkeypatch.setattr("captum_gpex.tuned.FINE_TUNED", 0)
+    monkeypatch.setattr("captum_gpex.tuned.VOCABULARY", 20)
 
 
 def nudged(model):
@@ -64,8 +65,8 @@ def test_the_sketch_is_the_dense_formula(rank, seed):
         kernel = kernel + moved.flatten(1) @ flat.T
     kernel /= kernel.triu(1).square().mean().sqrt()
     values, vectors = torch.linalg.eigh(kernel)
-    damped = values**2 / (values + 5 * values.mean())
-    kernel -= (vectors * damped)[:, -16:] @ vectors.T[-16:]
+    damped = values**2 / (values + tuned.RIDGE * values.mean())
+    kernel -= (vectors * damped)[:, -tuned.COMMON :] @ vectors.T[-tuned.COMMON :]
     expected = kernel * 2 * (y - outputs).T / len(x)
     found = cg.TargetDerivative(model, train, kernel=Sketch(rank=rank), batch_size=7)
     assert_close(found.attribute(x), expected, 5e-3)
@@ -100,7 +101,7 @@ def test_every_form_of_the_base_gives_the_same_scores(tmp_path):
 
 
 def test_a_large_model_without_a_base_says_so(monkeypatch):
-    monkeypatch.setattr("captum_gpex.ensemble.plan.PARAMETERS", 0)
+    monkeypatch.setattr("captum_gpex.tuned.PARAMETERS", 0)
     model, rows = build("gpt2")
     assert "no base was found" in repr(cg.recommended(model, rows, base=model).fit())
 
@@ -118,12 +119,13 @@ def test_the_base_of_a_lora_model_is_its_zero_adapter():
     assert "path from the base" in repr(cg.recommended(model, rows).fit())
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bert flags", "t5", "bert answers"])
+@pytest.mark.parametrize("name", ["gpt2", "bert flags", "t5", "bert answers", "mixtral, balanced"])
 def test_batches_budget_files_and_breakdowns_agree(name, tmp_path):
     base, rows = build(name)
     model, queries = nudged(base), padded(rows[:2])
     explainer = cg.recommended(model, rows, base=base)
     expected = explainer.influence(queries)
+    assert expected.diagonal().min() > 0
     tight = cg.recommended(model, rows, base=base, batch_size=3, memory_budget=2**20)
     assert_close(tight.influence(queries), expected, 2e-3)
     assert_close(explainer.breakdown(queries, [1, 5]).sum(2), expected[:, [1, 5]], 1e-3)
@@ -169,8 +171,9 @@ def test_the_path_predicts_retraining_better_than_the_tangent_kernel():
 
     shifted = TensorDataset(x[400:1400].roll(1, 1), y[400:1400])
     base = cg.metrics.Recipe(fresh, adam, F.cross_entropy, epochs=4)(shifted, 0)
+    base[2].reset_parameters()  # a new head
     again = partial(copy.deepcopy, base)
-    tune = cg.metrics.Recipe(again, adam, F.cross_entropy, epochs=8, batch_size=32)
+    tune = cg.metrics.Recipe(again, adam, F.cross_entropy, epochs=4, batch_size=32)
     model = tune(train := TensorDataset(x[:300], y[:300]), 9)
     explainers = {
         "path": cg.recommended(model, train, base=base),
@@ -182,7 +185,64 @@ def test_the_path_predicts_retraining_better_than_the_tangent_kernel():
     assert report.compare("path", "tangent")["lds"].low > 0
 
 
-def test_a_classifier_that_trained_few_weights_takes_the_middle_point():
-    base, rows = build("bert flags")
-    base.bert.requires_grad_(False)
-    assert "the middle of the path" in repr(cg.recommended(nudged(base), rows, base=base).fit())
+def test_a_classifier_scales_each_logit_at_the_middle_of_the_path():
+    torch.manual_seed(0)
+    base = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).double()
+    x, y, model = torch.randn(20, 4).double(), torch.arange(20) % 3, nudged(base)
+    explainer = cg.recommended(model, TensorDataset(x, y), base=base)
+    found = explainer.breakdown((x[:4], y[:4]), torch.arange(20), by="layer")["(scales)"]
+    middle = {k: (v + base.state_dict()[k]) / 2 for k, v in model.state_dict().items()}
+    logits = torch.func.functional_call(model, middle, x).detach()
+    logits -= logits.mean(1, keepdim=True)
+    final, hot = model(x).detach(), F.one_hot(y)
+    asked = (
+        F.normalize(hot - logits.softmax(1), torch.inf) * (hot - final.softmax(1)).amax(1)[:, None]
+    )
+    own = hot - (final / tuned.WARM).softmax(1)
+    expected = (asked * logits)[:4] @ (own * logits).T
+    assert_close(found / found.norm(), expected / expected.norm())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_the_shortcut_is_its_formula_up_to_the_noise_of_its_codes(name, monkeypatch):
+    monkeypatch.setattr("captum_gpex.kernels.shortcut._CODE", 2**13)
+    model, rows = build(name)
+    explainer = cg.TargetDerivative(model.eval(), rows, kernel=Sketch())
+    found = explainer.breakdown(rows, torch.arange(len(rows)), by="layer")
+    shift, size, parts = int(name == "gpt2"), model.config.vocab_size, []
+    for row in rows:
+        ids, labels = row["input_ids"], row["labels"][shift:]
+        chances = model(**padded([row])).logits[0, : len(labels)].detach().softmax(1)
+        places = (labels >= 0).nonzero()[:, 0].tolist()
+        seen = [ids[: place + 1] if shift else ids for place in places]
+        residual = 1 - chances[places, labels[places]].min()
+        parts.append([(*pair, residual) for pair in zip(seen, labels[places])])
+    read = torch.cat([part[-1][0] for part in parts]).bincount(minlength=size)
+    predicted = torch.stack([p[1] for part in parts for p in part]).bincount(minlength=size)
+    rarity, gradients = (
+        (1 + read.maximum(predicted)) ** -0.5,
+        torch.zeros(len(rows), size, size + 1),
+    )
+    for gradient, part in zip(gradients, parts):
+        for seen, label, residual in part:
+            weights = rarity[seen] * tuned.DECAY ** (shift * torch.arange(len(seen)).flip(0))
+            bag = F.normalize(torch.zeros(size).index_add(0, seen, weights), dim=0)
+            gradient[label] += F.pad(bag, (0, 1), value=tuned.BIAS) * rarity[label] * residual
+        gradient /= len(part)
+    expected = gradients.flatten(1) @ gradients.flatten(1).T / len(rows) * tuned.SHORTCUT_SHARE
+    assert_close(found.pop("(shortcut)"), expected, 0.03)
+    lengths = [sum(p[2] ** 2 for p in part) / len(part) ** 2 / len(rows) for part in parts]
+    assert_close(sum(found.values()).diagonal(), torch.stack(lengths), 1e-3)
+
+
+def test_a_fact_is_traced_to_the_text_that_has_both_its_subject_and_its_answer(monkeypatch):
+    monkeypatch.setattr(tuned, "SHORTCUT_SHARE", 100)  # above the noise of so small a model
+    base, _ = build("gpt2")
+    subject, answer, filler = 20, 21, torch.randint(3, 15, (12, 6))
+    filler[0, 1], filler[0, 4], filler[1, 1], filler[2, 4] = subject, answer, subject, answer
+    rows = [{"input_ids": ids, "labels": ids} for ids in filler]
+    labels = torch.tensor([-100, -100, answer])
+    query = [{"input_ids": torch.tensor([subject, 16, answer]), "labels": labels}]
+    explainer = cg.recommended(nudged(base), rows, base=base)
+    assert explainer.influence(query, k=2).indices.tolist() == [[0, 2]]
+    assert {*explainer.breakdown(query, [0])[0, 0].topk(2).indices.tolist()} == {1, 3}
