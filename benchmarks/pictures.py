@@ -13,7 +13,7 @@ from benchmarks import gpex_tasks
 from captum_gpex import demo, visualization
 
 FOLDER = Path(__file__).parents[1] / "docs" / "images"
-QUERY = 4
+QUERY = 2
 
 
 def digits():

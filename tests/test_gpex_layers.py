@@ -201,7 +201,7 @@ def test_the_joint_loss_draws_the_network_to_its_processes(mapping):
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     twin = copy.deepcopy(model)
-    expected = ((mean - twin(x)) ** 2 / variance).mean()
+    expected = ((mean - twin(x)) ** 2 / (variance / gpex.noise)).mean()
     expected.backward()
     penalty(x, model(x)).backward()
     assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)))

@@ -18,7 +18,8 @@ class JointLoss:
 
     The processes stay as they were fitted while the model trains on; for that, this object keeps a
     copy of the weights. Refit, and take a new one, to let them follow the model. The variance is
-    about `dim · noise / inducing points`, so weigh the term down in proportion.
+    about `dim · noise / inducing points`, so weigh the term down as those grow. It is taken at
+    a noise of 1 unless `noise` was given, so that a weight holds whichever noise the fit chose.
     """
 
     def __init__(self, kernel: LearnedKernel) -> None:
@@ -48,4 +49,5 @@ class JointLoss:
                 f"outputs has shape {tuple(outputs.shape)}; expected the explained module's "
                 f"{mean.shape[1]} values for each of {len(mean)} examples."
             )
+        variance = variance if kernel.noise else variance / kernel.posterior.noise
         return ((mean - rows(outputs)) ** 2 / (variance + 1e-12)).mean()
