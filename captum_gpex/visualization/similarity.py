@@ -135,8 +135,8 @@ def _images(
         ax.axis("off")
     for pair, image, (top, middle, bottom) in zip(pairs, shown, axes.T[1:]):
         _parts.draw(top, image, pair.caption, f"similarity {pair.score:.3f}")
-        for ax, side, maps in (middle, image, pair.own), (bottom, own, pair.query):
-            _parts.draw(ax, _parts.spotlit(side, maps[0], fine))
+        for ax, picture, maps in (middle, image, pair.own), (bottom, own, pair.query):
+            _parts.draw(ax, _parts.spotlit(picture, maps[0], fine))
             ax.images[0].set_interpolation("auto")  # or a thin line would break up
     return figure
 
