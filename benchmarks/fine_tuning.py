@@ -137,7 +137,7 @@ class FineTuning:
     """`data(size, queries, folder)` gives the rows, and `model()` the model before fine-tuning.
     The learning rate falls linearly to zero. `absent` entrants
     are not run: TRAK's projection of a whole model takes many times as long as all the rest,
-    and bergson explains language models alone."""
+    as does kronfluence on a ResNet, and bergson explains language models alone."""
 
     data: Callable
     size: int
@@ -148,7 +148,7 @@ class FineTuning:
     queries: int = 100
     halves: int = 40
     repeats: int = 10  # halves that are trained with a second seed too, for the ceiling
-    absent: tuple[str, ...] = ("dattri", "bergson")
+    absent: tuple[str, ...] = ("dattri", "bergson", "EK-FAC")
 
     def load(self, folder=None):
         return self.data(self.size, self.queries, folder)
@@ -195,24 +195,25 @@ FINE_TUNINGS = {
     "pythia": FineTuning(
         partial(tokenized, PYTHIA, "toxicity", 16, prompt=0),
         *(320, partial(language_model, PYTHIA), adamw(1e-4), 2),
-        absent=("dattri",),
+        absent=("dattri", "EK-FAC"),
     ),
     "bert_lora": FineTuning(
         partial(tokenized, BERT, "toxicity", 24),
         *(600, partial(with_lora, classifier, BERT, "SEQ_CLS"), adamw(5e-3), 4),
         halves=60,
         repeats=30,
-        absent=("bergson",),
+        absent=("bergson", "EK-FAC"),
     ),
     "minilm_lora": FineTuning(
         partial(tokenized, MINILM, "toxicity", 24),
         *(400, partial(with_lora, classifier, MINILM, "SEQ_CLS"), adamw(3e-3), 3),
-        absent=("bergson",),
+        absent=("bergson", "EK-FAC"),
     ),
     "resnet": FineTuning(
         *(tissues, 300, resnet, partial(torch.optim.SGD, lr=0.015, momentum=0.9, fused=True)),
         *(3, 30),
         repeats=8,
+        absent=("dattri", "bergson", "kronfluence"),
     ),
     "gpt2_lora": FineTuning(
         partial(tokenized, DISTILGPT2, "agnews2", 16, prompt=0.5),
@@ -220,7 +221,7 @@ FINE_TUNINGS = {
         partial(with_lora, language_model, DISTILGPT2, "CAUSAL_LM", fan_in_fan_out=True),
         *(adamw(3e-3), 2, 6),
         queries=40,
-        absent=("dattri",),
+        absent=("dattri", "EK-FAC"),
         halves=30,
         repeats=6,
     ),

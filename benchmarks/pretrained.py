@@ -37,6 +37,13 @@ def recommended(model, rows, queries, **options):
     return cg.recommended(model, loader, **options).influence(collate(queries), show_progress=False)
 
 
+def ekfac(model, rows, queries):
+    """kronfluence's estimator, for the task on which kronfluence takes too long."""
+    kernel, loader = cg.kernels.Influence("ekfac"), DataLoader(rows, collate_fn=collate)
+    explainer = cg.TargetDerivative(model, loader, kernel=kernel)
+    return explainer.influence(collate(queries), show_progress=False)
+
+
 def changed(changes, *arguments):
     with ExitStack() as stack:
         for name, value in changes.items():
@@ -47,6 +54,7 @@ def changed(changes, *arguments):
 OURS = {"recommended": recommended, "recommended, replicas=4": partial(recommended, replicas=4)}
 PEERS = {
     "kronfluence EK-FAC": pretrained_peers.kronfluence,
+    "EK-FAC of this package": ekfac,
     "dattri TRAK": pretrained_peers.trak,
     "bergson": pretrained_peers.bergson,
 }
@@ -67,7 +75,7 @@ FOR_TOKENS = {
     "the middle point alone": {"tuned.POINTS": tuned.MIDDLE},
 }
 CHANGED = {row: partial(changed, c) for row, c in (ABLATIONS | FOR_CLASSES | FOR_TOKENS).items()}
-DELETION = "bert_lora", 20, (0.1,)  # the task, its queries and the fractions
+DELETION = "bert_lora", 14, (0.1,)  # the task, its queries and the fractions
 
 
 class Bench:
@@ -191,7 +199,7 @@ def draw(reports, seconds):
         marks["ceiling"] = panel.axhline(report.ceiling, color="grey", linestyle=":")
         for place, row in enumerate(OURS | PEERS):
             if value := report.lds.get(row):
-                style = {"color": f"C{place}", "marker": "osD^v"[place], "linestyle": ""}
+                style = {"color": f"C{place}", "marker": "osDP^v"[place], "linestyle": ""}
                 error = value.high - value.mean
                 marks[row] = panel.errorbar(seconds[name][row], value.mean, error, **style)
         panel.set(title=name, xlim=(0, 1.1 * max(seconds[name].values())), ylim=(0, 1))
