@@ -29,7 +29,7 @@ PEERS = {
     "dattri representer points": peers.dattri_representers,
 }
 PAPER = {
-    "surrogate × tangent": final(cg.SurrogateDerivative, kernel="ntk"),
+    "surrogate × tangent": final(cg.SurrogateDerivative, kernel="ntk", l2=0.02),
     "target × tangent": final(cg.TargetDerivative, kernel="ntk"),
     "tracking × tangent": tracking("ntk"),
     "tracking × last layer": tracking("last_layer"),
@@ -37,7 +37,7 @@ PAPER = {
     "tracking × middle tangent": tracking_at(3),
     "tracking × influence": tracking("influence"),
     "influence functions": final(cg.TargetDerivative, kernel="influence"),
-    "representer points": final(cg.SurrogateDerivative, kernel="last_layer"),
+    "representer points": final(cg.SurrogateDerivative, kernel="last_layer", l2=0.02),
 }
 LIGHTER = {
     f"recommended, replicas={count}": final(cg.recommended, replicas=count) for count in (4, 0)

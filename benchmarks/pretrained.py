@@ -75,6 +75,7 @@ FOR_TOKENS = {
     "the middle point alone": {"tuned.POINTS": tuned.MIDDLE},
 }
 CHANGED = {row: partial(changed, c) for row, c in (ABLATIONS | FOR_CLASSES | FOR_TOKENS).items()}
+TABLES = ("bert", "pythia")  # the tasks that train an embedding table
 DELETION = "bert_lora", 14, (0.1,)  # the task, its queries and the fractions
 
 
@@ -154,7 +155,7 @@ def lds(benches, options):
 def ablation(benches, options):
     def changes(name, bench):
         rows = ABLATIONS | (FOR_TOKENS if name in ("pythia", "gpt2_lora") else FOR_CLASSES)
-        rows = [row for row in bench.entrants(rows) if "lora" not in name or row != "no tables"]
+        rows = [row for row in bench.entrants(rows) if row != "no tables" or name in TABLES]
         report = bench.report(["recommended", *rows])
         return {row: report.compare(row, "recommended")["lds"] for row in rows}
 
