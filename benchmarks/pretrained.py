@@ -23,7 +23,6 @@ from benchmarks import pretrained_peers, tables
 from benchmarks.fine_tuning import FINE_TUNINGS, collate, measured
 from benchmarks.leaderboard import EXPLAINED_SEED, ROOT, chosen, pictures, publish
 from benchmarks.results import kept
-from captum_gpex import tuned
 from captum_gpex.metrics.datamodeling import DatamodelingReport
 from captum_gpex.metrics.deletion import DeletionReport
 from captum_gpex.storage.digest import digest
@@ -59,7 +58,8 @@ PEERS = {
     "bergson": pretrained_peers.bergson,
 }
 ABLATIONS = {
-    "the final weights alone": {"tuned.POINTS": (1.0,), "tuned.MIDDLE": (1.0,)},
+    "the final weights alone": {"tuned.POINTS": (1.0,), "tuned.ONE_POINT": (1.0,)},
+    "the middle point alone": {"tuned.POINTS": (0.5,), "tuned.ONE_POINT": (0.5,)},
     "half the rank": {"tuned.WIDTH": 2**15, "tuned.RANKS": (16, 64)},
     "no tables": {"tuned.TABLE_SHARE": 0},
 }
@@ -67,12 +67,11 @@ FOR_CLASSES = {
     "no scales": {"tuned.SCALE_SHARE": 0},
     "no least temperature": {"tuned.WARM": 1},
     "no damping of common directions": {"tuned.RIDGE": 1e9},
-    "three points": {"tuned.MIDDLE": tuned.POINTS},
+    "three points for an adapter": {"tuned.ADAPTER": 0},
 }
 FOR_TOKENS = {
     "no shortcut": {"tuned.SHORTCUT_SHARE": 0},
     "no shortcut, and plain lengths": {"kernels.path.tokens_of": lambda *_: None},
-    "the middle point alone": {"tuned.POINTS": tuned.MIDDLE},
 }
 CHANGED = {row: partial(changed, c) for row, c in (ABLATIONS | FOR_CLASSES | FOR_TOKENS).items()}
 TABLES = ("bert", "pythia")  # the tasks that train an embedding table
@@ -156,6 +155,7 @@ def ablation(benches, options):
     def changes(name, bench):
         rows = ABLATIONS | (FOR_TOKENS if name in ("pythia", "gpt2_lora") else FOR_CLASSES)
         rows = [row for row in bench.entrants(rows) if row != "no tables" or name in TABLES]
+        rows = [row for row in rows if "adapter" not in row or name.endswith("lora")]
         report = bench.report(["recommended", *rows])
         return {row: report.compare(row, "recommended")["lds"] for row in rows}
 

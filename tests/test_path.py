@@ -185,14 +185,17 @@ def test_the_path_predicts_retraining_better_than_the_tangent_kernel():
     assert report.compare("path", "tangent")["lds"].low > 0
 
 
-def test_a_classifier_scales_each_logit_at_the_middle_of_the_path():
+def test_a_classifier_scales_each_logit_on_the_path(monkeypatch):
+    monkeypatch.setattr(tuned, "ADAPTER", 2)
     torch.manual_seed(0)
     base = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).double()
     x, y, model = torch.randn(20, 4).double(), torch.arange(20) % 3, nudged(base)
     explainer = cg.recommended(model, TensorDataset(x, y), base=base)
     found = explainer.breakdown((x[:4], y[:4]), torch.arange(20), by="layer")["(scales)"]
-    middle = {k: (v + base.state_dict()[k]) / 2 for k, v in model.state_dict().items()}
-    logits = torch.func.functional_call(model, middle, x).detach()
+    weights = {
+        k: base.state_dict()[k].lerp(v, *tuned.ONE_POINT) for k, v in model.state_dict().items()
+    }
+    logits = torch.func.functional_call(model, weights, x).detach()
     logits -= logits.mean(1, keepdim=True)
     final, hot = model(x).detach(), F.one_hot(y)
     asked = (
