@@ -58,8 +58,8 @@ PEERS = {
     "bergson": pretrained_peers.bergson,
 }
 ABLATIONS = {
-    "the final weights alone": {"tuned.POINTS": (1.0,), "tuned.ONE_POINT": (1.0,)},
-    "the middle point alone": {"tuned.POINTS": (0.5,), "tuned.ONE_POINT": (0.5,)},
+    "the final weights alone": {"tuned.POINTS": (1.0,), "tuned.MIDDLE": (1.0,)},
+    "the middle point alone": {"tuned.POINTS": (0.5,)},
     "half the rank": {"tuned.WIDTH": 2**15, "tuned.RANKS": (16, 64)},
     "no tables": {"tuned.TABLE_SHARE": 0},
 }

@@ -30,7 +30,7 @@ OUTPUTS = 2**14  # of one example, beyond which a model is large
 # A fine-tuned or large model.
 POINTS = (0.25, 0.5, 0.75)  # of the way from the base to the model
 ADAPTER = 0.1  # of the parameters; a classifier that trained fewer takes one point, to save time
-ONE_POINT = (0.7,)  # the middle would miss what was learnt late
+MIDDLE = (0.5,)  # that point
 WARM = 2.5  # the least temperature of a classifier's residuals
 REPLICA_POINT = 0.75  # of the way from the base to a replica
 REPLICA_RESIDUAL = 0.5  # the share of its own residual in a replica's importance

@@ -193,7 +193,7 @@ def test_a_classifier_scales_each_logit_on_the_path(monkeypatch):
     explainer = cg.recommended(model, TensorDataset(x, y), base=base)
     found = explainer.breakdown((x[:4], y[:4]), torch.arange(20), by="layer")["(scales)"]
     weights = {
-        k: base.state_dict()[k].lerp(v, *tuned.ONE_POINT) for k, v in model.state_dict().items()
+        k: base.state_dict()[k].lerp(v, *tuned.MIDDLE) for k, v in model.state_dict().items()
     }
     logits = torch.func.functional_call(model, weights, x).detach()
     logits -= logits.mean(1, keepdim=True)

@@ -23,9 +23,9 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     if origin.changed:
         own = state_of(problem.network.model)
         adapter = size(problem, names) < tuned.ADAPTER * size(problem, problem.network.named)
-        points = tuned.ONE_POINT if adapter and isinstance(importance, Remaining) else tuned.POINTS
+        points = tuned.MIDDLE if adapter and isinstance(importance, Remaining) else tuned.POINTS
         members = [between(origin.changed, own, point) for point in points]
-        part = "one point" if len(points) == 1 else f"{len(points)} points"
+        part = "the middle" if len(points) == 1 else f"{len(points)} points"
         start, where = origin.changed, f"{part} of the path from the base"
     else:
         start, saved = sources.earlier(problem)
