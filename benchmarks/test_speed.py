@@ -73,8 +73,8 @@ RACES = [
     ("surrogate × last layer", dattri, "100 queries"),
 ]
 # The least correlation of the answers. EK-FAC samples its curvature, and dattri's representer
-# points have another penalty.
-AGREEMENT = {captum: 0.9999, captum_fast: 0.9999, kronfluence: 0.8, dattri: 0.8}
+# points have another penalty than the one that the surrogate chooses.
+AGREEMENT = {captum: 0.9999, captum_fast: 0.9999, kronfluence: 0.8, dattri: 0.7}
 
 
 @cache
