@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ..tensors import product, seeded, turned, wide
-from .factors import Factor, Lookup, Outer, as_lookup
+from ..tensors import product, seeded, wide
+from .factors import Factor, Outer, as_lookup
 from .features import Features, Shapes
-from .projection import Sides, between
+from .projection import Sides, projected
 
 _SPAN = 256  # directions of a covariance that are estimated, and so the most that a side keeps
 _FAINT = 1e-3  # of the mean: coordinates below it are not scaled up, and directions fade out
@@ -93,17 +93,10 @@ class Moments:
 def sketched(gradients: Features, sides: Sides) -> Features:
     """`L G Rᵀ`, in a form that still tells the positions apart. A table's rows stay apart too."""
     factors = {
-        name: _between(sides[f"{name}:left"], factor, sides[f"{name}:right"])
-        for name, factor in gradients.factors.items()
+        name: projected(as_lookup(f) if sides[f"{name}:left"].ndim == 1 else f, name, sides)
+        for name, f in gradients.factors.items()
     }
     return Features(factors, gradients.scale)
-
-
-def _between(left: Tensor, factor: Factor, right: Tensor) -> Factor:
-    if left.ndim == 1:
-        rows = as_lookup(factor)
-        return Lookup(rows.index, turned(rows.values, right) * left[rows.index, None], len(left))
-    return between(left, factor, right)
 
 
 def _vectors(factor: Factor) -> Iterator[tuple[Tensor, Tensor]]:

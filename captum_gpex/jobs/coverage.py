@@ -79,7 +79,7 @@ def _greedy(
 
 def _blocks(evidence: Evidence) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each block's positions, and its examples' mean features and targets over their units."""
-    chunks, owners = iter(evidence.features), evidence.units.owners
+    chunks, owners = iter(evidence.process.features), evidence.units.owners
     places, waiting, start = evidence.order.argsort()[owners], next(chunks), 0
     for block in evidence.blocks:
         first, last = torch.searchsorted(places, torch.tensor([start, start + len(block)])).tolist()

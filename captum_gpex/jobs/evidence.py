@@ -46,8 +46,7 @@ class Evidence:
         blind: False where a large model without a base gives its own first layers as features.
         blocks: The positions, in random parts. Units come in their order.
         units: The labels.
-        features: The units' features under the Gaussian process, in their order.
-        process: Predicts each unit's label from the others.
+        process: Predicts each unit's label from the others. Its features are in their order.
     """
 
     def __init__(self, problem: Problem, sources: Sources) -> None:
@@ -78,7 +77,6 @@ class Evidence:
         self.inducing = min(most, len(self.final))
         self.targets = self._tamed(self.kind.targets(self.units.labels))
         self.embedding, self.process = self._regression(self.inputs)
-        self.features = self.process.features
         convolves = any(isinstance(self.inputs.layers[n], Textures.kind) for n in self.inputs.names)
         self.textures = (
             Textures(start, share) if convolves and not (origin.changed or tags) else None

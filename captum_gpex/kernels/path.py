@@ -237,20 +237,16 @@ def _common(sample: Features) -> State:
     values, vectors = torch.linalg.eigh(sample.inner(sample))
     weights = vectors / (values + tuned.RIDGE * values.mean()).clamp(min=1e-300).sqrt()
     common = sample.combine(weights.T[-tuned.COMMON :])
-    return {
-        f"{name}:common": factor.dense() * common.scale[:, None, None].to(factor.dense())
-        for name, factor in common.factors.items()
-    }
+    dense = {f"{name}:common": factor.dense() for name, factor in common.factors.items()}
+    return {key: values * common.scale[:, None, None].to(values) for key, values in dense.items()}
 
 
 class _Untied(Jacobian):
     """By those of the parameters that have weight. A table counts where it is looked up alone."""
 
     def __init__(self, problem: Problem, names: list[str]) -> None:
-        network, self.width = (
-            problem.network,
-            0,
-        )  # of the outputs at each position, if there are any
+        network = problem.network
+        self.width = 0  # of the outputs at each position, if there are any
         with suppress(InputError):  # the model may return its loss alone
             outputs = network.prediction(problem.probe.outputs)
             self.width = outputs.shape[2] if outputs.ndim == 3 else 0
