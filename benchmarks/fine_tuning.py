@@ -25,7 +25,8 @@ BERT = "google/bert_uncased_L-2_H-128_A-2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PYTHIA = "EleutherAI/pythia-14m"
 DISTILGPT2 = "distilbert/distilgpt2"
-RESNET = "resnet18.a1_in1k"
+T5 = "google-t5/t5-small"
+RESNET, DEIT = "resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k"
 
 
 def collate(rows):
@@ -59,9 +60,22 @@ def tokenized(name, data, length, size, queries, folder, *, prompt=None):
     return [encode(row) for row in train[:size]], [encode(row) for row in test[:queries]]
 
 
-def tissues(size, queries, folder):
+def halved(name, data, length, size, queries, folder):
+    """For an encoder and a decoder: a text's first `length` tokens, and the next as its labels."""
+
+    def cut(row):
+        ids, labels = row["input_ids"].chunk(2)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+
+    splits = tokenized(name, data, 2 * length + 1, 2 * size, 2 * queries, folder)
+    whole = ([row for row in rows if len(row["input_ids"]) > 2 * length] for rows in splits)
+    trimmed = ([{"input_ids": row["input_ids"][:-1]} for row in rows] for rows in whole)
+    return [[cut(row) for row in rows[:count]] for rows, count in zip(trimmed, (size, queries))]
+
+
+def pictures(name, size, queries, folder):
     order = torch.Generator().manual_seed(0)
-    splits = zip(images("kather", folder=folder), (size, queries))
+    splits = zip(images(name, folder=folder), (size, queries))
     return [[s[i] for i in torch.randperm(len(s), generator=order)[:n]] for s, n in splits]
 
 
@@ -83,8 +97,9 @@ def classifier(name):
 
 
 def language_model(name):
+    kind = "AutoModelForSeq2SeqLM" if name == T5 else "AutoModelForCausalLM"
     with torch.random.fork_rng():
-        model = copy.deepcopy(_downloaded("AutoModelForCausalLM", name))
+        model = copy.deepcopy(_downloaded(kind, name))
     model.config.use_cache = False
     return model
 
@@ -97,16 +112,21 @@ def with_lora(build, name, task_type, **options):
 
 
 @cache
-def _resnet():
+def _from_timm(name, **options):
     import timm
 
-    return timm.create_model(RESNET, pretrained=True)
+    return timm.create_model(name, pretrained=True, **options)
+
+
+def image_classifier(name, classes, **options):
+    with torch.random.fork_rng():
+        model = copy.deepcopy(_from_timm(name, **options))
+    model.reset_classifier(classes)
+    return model
 
 
 def resnet():
-    with torch.random.fork_rng():
-        model = copy.deepcopy(_resnet())
-    model.reset_classifier(8)
+    model = image_classifier(RESNET, 8)
     nn.init.zeros_(model.fc.weight)
     nn.init.zeros_(model.fc.bias)
     return model.to(memory_format=torch.channels_last)
@@ -117,8 +137,11 @@ def run(model, batch):
     if not isinstance(batch, Mapping):
         return model(batch[0]), batch[1]
     labels = batch["labels"]
-    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-    if labels.ndim == 2:
+    inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
+    if decodes := model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels)
+    logits = model(**inputs).logits
+    if labels.ndim == 2 and not decodes:
         labels = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
     return logits, labels
 
@@ -210,7 +233,8 @@ FINE_TUNINGS = {
         absent=("bergson", "EK-FAC"),
     ),
     "resnet": FineTuning(
-        *(tissues, 300, resnet, partial(torch.optim.SGD, lr=0.015, momentum=0.9, fused=True)),
+        partial(pictures, "kather"),
+        *(300, resnet, partial(torch.optim.SGD, lr=0.015, momentum=0.9, fused=True)),
         *(3, 30),
         repeats=8,
         absent=("dattri", "bergson", "kronfluence"),
@@ -224,5 +248,28 @@ FINE_TUNINGS = {
         absent=("dattri", "EK-FAC"),
         halves=30,
         repeats=6,
+    ),
+    "pythia_lora": FineTuning(
+        partial(tokenized, PYTHIA, "agnews2", 20, prompt=0.25),
+        240,
+        partial(with_lora, language_model, PYTHIA, "CAUSAL_LM", target_modules="all-linear"),
+        *(adamw(1e-3), 3, 12),
+        absent=("dattri", "EK-FAC"),
+    ),
+    # Nothing was tuned on those below.
+    "pythia_news": FineTuning(
+        partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
+        *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),
+        absent=("dattri", "EK-FAC"),
+    ),
+    "t5_lora": FineTuning(
+        partial(halved, T5, "agnews2", 8),
+        *(160, partial(with_lora, language_model, T5, "SEQ_2_SEQ_LM"), adamw(3e-3), 3, 10),
+        queries=60,
+        absent=("dattri", "bergson", "EK-FAC"),
+    ),
+    "deit": FineTuning(
+        partial(pictures, "kather"),
+        *(400, partial(image_classifier, DEIT, 8, img_size=48), adamw(2e-4), 4, 20),
     ),
 }
