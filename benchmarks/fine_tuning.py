@@ -27,6 +27,7 @@ PYTHIA = "EleutherAI/pythia-14m"
 DISTILGPT2 = "distilbert/distilgpt2"
 T5 = "google-t5/t5-small"
 RESNET, DEIT = "resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k"
+VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 
 def collate(rows):
@@ -77,6 +78,13 @@ def pictures(name, size, queries, folder):
     order = torch.Generator().manual_seed(0)
     splits = zip(images(name, folder=folder), (size, queries))
     return [[s[i] for i in torch.randperm(len(s), generator=order)[:n]] for s, n in splits]
+
+
+def enlarged(name, size, queries, folder):
+    """`pictures` at twice their side."""
+    splits = pictures(name, size, queries, folder)
+    twice = partial(nn.functional.interpolate, scale_factor=2, mode="bilinear")
+    return [[(twice(x[None])[0], y) for x, y in rows] for rows in splits]
 
 
 @cache
@@ -170,7 +178,7 @@ class FineTuning:
     batch_size: int = 16
     queries: int = 100
     halves: int = 40
-    repeats: int = 10  # halves that are trained with a second seed too, for the ceiling
+    repeats: int = 30  # halves that are trained with a second seed too, for the ceiling
     absent: tuple[str, ...] = ("dattri", "bergson", "EK-FAC")
 
     def load(self, folder=None):
@@ -213,18 +221,17 @@ FINE_TUNINGS = {
         adamw(3e-4),
         3,
         halves=80,
-        repeats=30,
     ),
     "pythia": FineTuning(
         partial(tokenized, PYTHIA, "toxicity", 16, prompt=0),
         *(320, partial(language_model, PYTHIA), adamw(1e-4), 2),
+        repeats=10,
         absent=("dattri", "EK-FAC"),
     ),
     "bert_lora": FineTuning(
         partial(tokenized, BERT, "toxicity", 24),
         *(600, partial(with_lora, classifier, BERT, "SEQ_CLS"), adamw(5e-3), 4),
         halves=60,
-        repeats=30,
         absent=("bergson", "EK-FAC"),
     ),
     "minilm_lora": FineTuning(
@@ -256,10 +263,15 @@ FINE_TUNINGS = {
         *(adamw(1e-3), 3, 12),
         absent=("dattri", "EK-FAC"),
     ),
+    "deit": FineTuning(
+        partial(pictures, "kather"),
+        *(400, partial(image_classifier, DEIT, 8, img_size=48), adamw(2e-4), 4, 20),
+    ),
     # Nothing was tuned on those below.
     "pythia_news": FineTuning(
         partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
         *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),
+        repeats=10,
         absent=("dattri", "EK-FAC"),
     ),
     "t5_lora": FineTuning(
@@ -268,8 +280,13 @@ FINE_TUNINGS = {
         queries=60,
         absent=("dattri", "bergson", "EK-FAC"),
     ),
-    "deit": FineTuning(
-        partial(pictures, "kather"),
-        *(400, partial(image_classifier, DEIT, 8, img_size=48), adamw(2e-4), 4, 20),
+    "vit_lora": FineTuning(
+        partial(enlarged, "cifar10_small"),
+        300,
+        partial(
+            *(with_lora, partial(image_classifier, classes=10, img_size=64), VIT, None),
+            **{"target_modules": ["qkv"], "modules_to_save": ["head"]},
+        ),
+        *(adamw(2e-3), 4, 20),
     ),
 }

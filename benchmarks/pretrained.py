@@ -10,12 +10,14 @@ import argparse
 import time
 from contextlib import ExitStack
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from matplotlib import pyplot as plt
+from scipy.stats import spearmanrho
 from torch.utils.data import DataLoader
 
 import captum_gpex as cg
@@ -57,24 +59,37 @@ PEERS = {
     "dattri TRAK": pretrained_peers.trak,
     "bergson": pretrained_peers.bergson,
 }
+
+
+def at(examples, queries, sampled):
+    points = {"EXAMPLES": examples, "TEXTS": examples, "QUERIES": queries, "SAMPLED": sampled}
+    return {f"tuned.{name}": value for name, value in points.items()}
+
+
 ABLATIONS = {
-    "the final weights alone": {"tuned.POINTS": (1.0,), "tuned.MIDDLE": (1.0,)},
-    "the middle point alone": {"tuned.POINTS": (0.5,)},
-    "half the rank": {"tuned.WIDTH": 2**15, "tuned.RANKS": (16, 64)},
-    "no tables": {"tuned.TABLE_SHARE": 0},
+    "the final weights alone": at((1.0,), (1.0,), (1.0,)),
+    "the middle alone": at((0.5,), (0.5,), (0.5,)),
+    "whitening from the mean": {"tuned.KNEE": 1},
+    "half the rank": {"tuned.WIDTH": 2**16, "tuned.RANKS": (16, 64)},
 }
 FOR_CLASSES = {
     "no scales": {"tuned.SCALE_SHARE": 0},
+    "a fixed middle": {"tuned.MIDDLES": (0.5,)},
     "no least temperature": {"tuned.WARM": 1},
     "no damping of common directions": {"tuned.RIDGE": 1e9},
-    "three points for an adapter": {"tuned.ADAPTER": 0},
 }
 FOR_TOKENS = {
-    "no shortcut": {"tuned.SHORTCUT_SHARE": 0},
-    "no shortcut, and plain lengths": {"kernels.path.tokens_of": lambda *_: None},
+    "no examples at the base": {"tuned.TEXTS": (0.5,)},
+    "no shortcut, and plain lengths": {"kernels.sketch.tokens_of": lambda *_: None},
 }
-CHANGED = {row: partial(changed, c) for row, c in (ABLATIONS | FOR_CLASSES | FOR_TOKENS).items()}
-TABLES = ("bert", "pythia")  # the tasks that train an embedding table
+SPECIAL = {
+    "no tables": {"tuned.TABLE_SHARE": 0},
+    "no other starts of an adapter": {"tuned.REDRAWN": 0},
+    "an adapter's final residuals": {"tuned.ADAPTER": 0},
+}
+CHANGED = {
+    row: partial(changed, c) for row, c in (ABLATIONS | FOR_CLASSES | FOR_TOKENS | SPECIAL).items()
+}
 DELETION = "bert_lora", 14, (0.1,)  # the task, its queries and the fractions
 
 
@@ -132,11 +147,11 @@ class Bench:
         return self.kept(row.replace(":", ""), compute)
 
     def report(self, rows):
-        """The LDS. Its ceiling is the root of the share of variance that is not the seed's."""
+        """The LDS. Its ceiling is the root of the rank correlation between two seeds."""
         first, second = self.halves(len(self.masks), 0), self.halves(self.task.repeats, 1)
-        noise = (first[: len(second)] - second).var(0) / 2 / first.var(0)
+        agreement = spearmanrho(first[: len(second)].numpy(), second.numpy()).statistic.mean()
         scores = {row: self.scores(row)[0][None] for row in rows}
-        return DatamodelingReport(scores, self.masks, first, ceiling=float(1 - noise.mean()) ** 0.5)
+        return DatamodelingReport(scores, self.masks, first, ceiling=float(agreement) ** 0.5)
 
     def entrants(self, rows):
         return [r for r in chosen(rows, self.options.rows) if not r.startswith(self.task.absent)]
@@ -153,9 +168,10 @@ def lds(benches, options):
 
 def ablation(benches, options):
     def changes(name, bench):
-        rows = ABLATIONS | (FOR_TOKENS if name in ("pythia", "gpt2_lora") else FOR_CLASSES)
-        rows = [row for row in bench.entrants(rows) if row != "no tables" or name in TABLES]
-        rows = [row for row in rows if "adapter" not in row or name.endswith("lora")]
+        tokens, lora = name.startswith(("pythia", "gpt2", "t5")), name.endswith("lora")
+        applies = name.startswith(("bert", "pythia")) and not lora, lora, lora and not tokens
+        special = compress(SPECIAL, applies)
+        rows = bench.entrants([*ABLATIONS, *(FOR_TOKENS if tokens else FOR_CLASSES), *special])
         report = bench.report(["recommended", *rows])
         return {row: report.compare(row, "recommended")["lds"] for row in rows}
 

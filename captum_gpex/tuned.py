@@ -28,17 +28,26 @@ FACTORS = 2**25  # numbers in one EK-FAC curvature
 OUTPUTS = 2**14  # of one example, beyond which a model is large
 
 # A fine-tuned or large model.
-POINTS = (0.25, 0.5, 0.75)  # of the way from the base to the model
-ADAPTER = 0.1  # of the parameters; a classifier that trained fewer takes one point, to save time
-MIDDLE = (0.5,)  # that point
+# Points are shares of the way from the base to the model.
+EXAMPLES, TEXTS = (0.5,), (0.0, 0.5)  # where training examples are read; those with token labels
+QUERIES = (0.5, 1.0)  # where queries are
+SAMPLED = (
+    0.5,
+    0.0,
+    1.0,
+)  # where the sketch is fitted; the shares of its parts are set at the first
+MIDDLES, ALIKE = (0.5, 0.75, 0.875), 0.9  # the first whose outputs have this cosine stands for 0.5
+POINTS = (0.25, 0.5, 0.75)  # of `Path`, which reads examples and queries alike
 WARM = 2.5  # the least temperature of a classifier's residuals
-REPLICA_POINT = 0.75  # of the way from the base to a replica
-REPLICA_RESIDUAL = 0.5  # the share of its own residual in a replica's importance
+ADAPTER = 0.1  # of the parameters; a model that trained fewer has its residuals taken at the middle
+MIDDLE_WARMTH = 0.7  # their temperature, relative to that at the end
 
 # The sketch.
-WIDTH = 2**17  # numbers in an example's sketch, which sets the default rank
+WIDTH = 2**18  # numbers in an example's sketch, which sets the default rank
 RANKS = (32, 128)  # the least and the most that it is
 SAMPLE = 96  # examples to which the sides are fitted; half as many set the shares
+KNEE = 3.0  # times the mean variance, from which a side's directions are whitened
+REDRAWN = 5.0  # the weight of an adapter's other starts, relative to its own
 VOCABULARY = 1024  # rows, beyond which an embedding is a table and a layer over tokens a head
 VECTOR_SHARE = 0.01  # of the parameters, below which biases and norms have weight zero
 TABLE_SHARE = 0.1  # the tables' squared length, relative to that of all other layers
@@ -50,7 +59,7 @@ DECAY, BIAS = 0.9, 0.35  # in the shortcut: a token's weight, for each step back
 # Replicas.
 STEPS, EPOCHS = 300, 20  # a run of length 1 ends at the nearer of the two limits
 ATTEMPTS = 3
-FINE_TUNING = Schedule(0.0, 3 / EPOCHS, 0.05, batch=16)  # three epochs
+FINE_TUNING = Schedule(0.0, 3 / EPOCHS, 0.035, batch=16)  # three epochs
 SCHEDULES = (  # each errs in its own way
     warm := Schedule(0.6, 1 / 3, 0.025),
     rewound := Schedule(0.0, 1 / 3, 0.035, rewind=True),

@@ -45,11 +45,11 @@ def by_token(engine: Engine, queries: Queries, indices: Tensor) -> Tensor:
         lengths = [len(mask) for mask in masks]
         if len(set(lengths)) < len(lengths):  # their lengths tell an encoder's from a decoder's
             example, lengths[1] = _with_longer_answer(example), lengths[1] + 1
-        terms = visit(engine.problem, engine.terms, example, partial(_split, lengths))
+        terms = visit(engine.problem, engine.terms, example, partial(_split, lengths), _added)
         real = torch.cat(masks).cpu().double()
         for place, block in asked:
-            total = sum(query.inner(whole) for query, (whole, _) in zip(block, terms))
-            each = (torch.cat([*map(q.inner, parts)], 1) for q, (_, parts) in zip(block, terms))
+            total = sum(query.inner(whole) for query, (whole, *_) in zip(block, terms))
+            each = (torch.cat([*map(q.inner, parts)], 1) for q, (_, *parts) in zip(block, terms))
             shares = torch.stack(list(each)).sum((0, 1)).cpu()[: len(real)]
             found[place] = shares + (float(total) - shares.sum()) * real / real.sum()
     result = torch.zeros(
@@ -94,13 +94,19 @@ def _pairs(
         start += len(own)
 
 
-def _split(lengths: list[int], at: Site, trace: Trace) -> tuple[Features, list[Features]]:
+def _split(lengths: list[int], at: Site, trace: Trace) -> list[Features]:
+    """The whole features, and those by position of each sequence."""
     if trace.by_position is None:
         raise InputError(
             f"The kernel {at.term.kernel!r} is not made of gradients, so nothing of it arises at a "
             'token. Use the kernel "ntk" or "influence", or pass by="layer".'
         )
-    return trace.features(v := alpha(at)), trace.by_position(v, lengths)
+    v = alpha(at)
+    return [f * at.share for f in (trace.features(v), *trace.by_position(v, lengths))]
+
+
+def _added(first: list[Features], second: list[Features]) -> list[Features]:
+    return [*map(Features.plus, first, second)]
 
 
 def _real_positions(network: Network, batch: Batch) -> list[Tensor]:

@@ -33,7 +33,7 @@ class Engine:
     """
 
     def __init__(self, problem: Problem, terms: Sequence[Term]) -> None:
-        self.problem = problem.limited(sum(term.kernel.example_bytes() for term in terms))
+        self.problem = problem.limited(sum(t.kernel.example_bytes() * t.depth for t in terms))
         self.terms, self.train, self.dtype = tuple(terms), self.problem.train, problem.dtype
         self.store = self.stored(self.embedding(alpha), "Scoring")
         self.source: Iterable[Chunk] = self.store
@@ -95,7 +95,8 @@ class Engine:
 
     def block_size(self, k: int | None) -> int:
         """How many queries of the usual length the budget holds, each with `k` results."""
-        each = ranking.query_bytes(self.train, k) + sum(t.kernel.query_bytes() for t in self.terms)
+        each = ranking.query_bytes(self.train, k)
+        each += sum(term.kernel.query_bytes() for term in self.terms)
         return max(1, self.problem.budget.queries // each >> self.train.halvings[0])
 
     def blocks(
@@ -173,7 +174,7 @@ class Engine:
 
     def own(self, batch: Batch) -> Tensor:
         """Each example's self-influence."""
-        values = sum(visit(self.problem, self.terms, batch, _own))
+        values = sum(visit(self.problem, self.terms, batch, _own, torch.add))
         what = f"the self-influence of {batch.role} {{}}"
         return require_finite(values, batch.indices, what).to(self.dtype)  # type: ignore[arg-type]
 
@@ -201,7 +202,7 @@ def summed(blocks: Iterable[Block]) -> Block:
 
 def _own(at: Site, trace: Trace) -> Tensor:
     def form(v: Tensor) -> Tensor:
-        return at.term.scale * at.term.kernel.diagonal(trace.features(v).compact())
+        return at.share * at.term.scale * at.term.kernel.diagonal(trace.features(v).compact())
 
     u, v = at.term.importance.own(at)
     if u is v:

@@ -25,7 +25,7 @@ from .engine import Engine, require_finite_features
 from .fits import FITS
 from .rows import Rows, fit_projection, usual_error
 from .saving import described
-from .term import Block, alpha, visit
+from .term import Block, alpha, embed
 
 _PROJECTION = "captum_gpex.projection"
 _RELEASED = b"captum_gpex index "  # how an index began when it was one file
@@ -186,7 +186,7 @@ class Index:
                 if self.autocast
                 else nullcontext()
             ):
-                block = visit(self.problem, self.terms, batch, lambda at, t: t.features(alpha(at)))
+                block = embed(self.problem, self.terms, alpha, batch, keep=False)
             rows = self.rows.of(block, "examples")
             if not sum(features.scale.sum() for features in rows).isfinite():  # type: ignore[union-attr]
                 require_finite_features(block, batch.indices, batch.role)
@@ -250,4 +250,5 @@ def _identity(term: Any) -> list[Any]:
     state = {} if isinstance(term.kernel, JacobianKernel) else kernel["state"]
     fields = {name: value for name, value in fields.items() if not isinstance(value, Tensor)}
     named = (sorted(each.items()) for each in (saved["weights"], kernel["settings"], state, fields))
-    return [kernel["class"], saved["importance"]["class"], *named]
+    points = ([sorted(weights.items()), share] for weights, share, _ in saved["points"])
+    return [kernel["class"], saved["importance"]["class"], *named, *points]

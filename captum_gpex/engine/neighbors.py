@@ -16,7 +16,7 @@ from .term import Block, Site, Term
 
 def nearest(engine: Engine, queries: Queries, targets: Targets, k: int) -> TopK:
     """The top `k`, from a store for each output that is asked for."""
-    found: list[Tensor] = []
+    found, first = list[Tensor](), engine.terms[0].sides(asking=True)[0][0]
     features = (term.kernel.head_features(engine.problem.probe.batch) for term in engine.terms)
     scalar = all(u is not None and u.shape[1] == 1 for u in features)  # the same for every output
 
@@ -25,7 +25,7 @@ def nearest(engine: Engine, queries: Queries, targets: Targets, k: int) -> TopK:
         prediction = at.problem.network.prediction(at.outputs)
         # A language model's examples are compared on one token, each at its own last position.
         shared = heads % prediction.shape[-1] if targets.by_token(prediction) else heads
-        found.extend([shared] if at.term is engine.terms[0] else [])
+        found.extend([shared] if at.term is engine.terms[0] and at.problem is first.context else [])
         return torch.nn.functional.one_hot(heads, at.outputs[0].numel())
 
     def best(block: Block, head: int) -> Tensor | TopK:

@@ -22,6 +22,7 @@ def described(term: Term) -> dict[str, Any]:
         },
         "importance": {"class": class_name(importance), "fields": vars(importance)},
         "scale": term.scale,
+        "points": [(dict(at.context.network.weights), *shares) for at, *shares in term.points],
     }
 
 
@@ -35,7 +36,8 @@ def restored(problem: Problem, kernel: Kernel, saved: list[dict[str, Any]]) -> l
     for (part, scale), each in zip(parts, saved):
         part.restore(placed(each["kernel"]["state"], device))
         kind = named(Importance, each["importance"]["class"], "fit it again")
-        terms.append(Term(part, kind(**placed(each["importance"]["fields"], device)), scale))
+        term = Term(part, kind(**placed(each["importance"]["fields"], device)), scale)
+        terms.append(term.along(problem, each.get("points", ())))
     return terms
 
 

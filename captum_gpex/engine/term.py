@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
 from ..errors import InputError
 from ..gradients import Features, Trace
 from ..kernels import Kernel
-from ..problem import Batch, Problem, TrainSet
+from ..problem import Batch, Problem, TrainSet, Weights
 from .fits import fit_of
 
 type Block = list[Features]  # the same examples under each term
@@ -62,20 +62,54 @@ class Importance(ABC):
         return replace(self, **{str(self.positional): values[places]})
 
 
+class Point(NamedTuple):
+    """A term's kernel at other weights, and its share in an example's and a query's features."""
+
+    kernel: Kernel
+    example: float = 1.0
+    query: float = 1.0
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A fitted kernel, which knows its weights, with an importance and a scale."""
+    """A fitted kernel, which knows its weights, with an importance and a scale.
+
+    Attributes:
+        points: With any, features are sums over these, in the one space of the kernel's fit.
+    """
 
     kernel: Kernel
     importance: Importance
     scale: float = 1.0
+    points: tuple[Point, ...] = ()
+
+    @property
+    def depth(self) -> int:
+        """The most passes that make one row of features."""
+        return max(len(self.sides(asking)) for asking in (False, True))
+
+    def along(self, problem: Problem, points: Iterable[tuple[Weights, float, float]]) -> Term:
+        """The same with a point for each set of weights and its two shares."""
+        moved = (Point(self.kernel.moved(problem, at), *shares) for at, *shares in points)
+        return replace(self, points=tuple(moved))
+
+    def moved(self, problem: Problem) -> Term:
+        """The same, with the same fit, on another training set."""
+        points = (point._replace(kernel=point.kernel.moved(problem)) for point in self.points)
+        return replace(self, kernel=self.kernel.moved(problem), points=tuple(points))
+
+    def sides(self, asking: bool) -> list[tuple[Kernel, float]]:
+        """The kernels and their shares, for queries or else for training examples."""
+        points = self.points or [Point(self.kernel)]
+        return [(p.kernel, share) for p in points if (share := p.query if asking else p.example)]
 
 
 @dataclass(frozen=True)
 class Site:
-    """A batch, with its outputs at a term's weights."""
+    """A batch, with its outputs at a term's weights, or at a point that has this `share`."""
 
     term: Term
+    share: float
     problem: Problem
     batch: Batch
     outputs: Tensor
@@ -85,7 +119,7 @@ class Site:
     def final(self) -> Site:
         """The same at the model's own weights."""
         problem, outputs = self._final()
-        return Site(self.term, problem, self.batch, outputs, self._final)
+        return Site(self.term, self.share, problem, self.batch, outputs, self._final)
 
     @property
     def positions(self) -> Tensor:
@@ -124,23 +158,33 @@ def visit[T](
     terms: Sequence[Term],
     batch: Batch,
     work: Callable[[Site, Trace], T],
+    join: Callable[[T, T], T],
+    asking: bool = False,
 ) -> list[T]:
-    """`work(site, trace)` during a pass under each term."""
-    found, own = {}, list[Tensor]()
+    """`work(site, trace)` during a pass under each term, joined over its points."""
+    found, own = dict[Term, T](), list[Tensor]()
 
     def final() -> tuple[Problem, Tensor]:
         own.extend([] if own else [problem.network(batch)])
         return problem, own[0]
 
-    # A term at the model's own weights goes first, since its pass gives `final` for free.
-    for term in sorted(terms, key=lambda term: bool(term.kernel.context.network.weights)):
-        with term.kernel.trace(batch) as trace:
-            own.extend([] if term.kernel.context.network.weights else [trace.outputs])
-            site = Site(term, term.kernel.context, batch, trace.outputs, final)
-            found[term] = work(site, trace)
+    passes = [(kernel, share, term) for term in terms for kernel, share in term.sides(asking)]
+    # A pass at the model's own weights goes first, since it gives `final` for free.
+    for kernel, share, term in sorted(passes, key=lambda p: bool(p[0].context.network.weights)):
+        with kernel.trace(batch) as trace:
+            own.extend([] if kernel.context.network.weights else [trace.outputs])
+            result = work(Site(term, share, kernel.context, batch, trace.outputs, final), trace)
+        found[term] = join(found[term], result) if term in found else result
     return [found[term] for term in terms]
 
 
-def embed(problem: Problem, terms: Sequence[Term], direction: Direction, batch: Batch) -> Block:
-    """`ψ(x, direction)` under each term."""
-    return visit(problem, terms, batch, lambda at, trace: trace.features(direction(at)).compact())
+def embed(
+    problem: Problem, terms: Sequence[Term], direction: Direction, batch: Batch, keep: bool = True
+) -> Block:
+    """`ψ(x, direction)` under each term, and if `keep` in the form to keep."""
+
+    def work(at: Site, trace: Trace) -> Features:
+        features = trace.features(direction(at)) * at.share
+        return features.compact() if keep else features
+
+    return visit(problem, terms, batch, work, Features.plus, direction is not alpha)

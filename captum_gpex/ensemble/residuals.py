@@ -52,13 +52,10 @@ class Residual(Importance):
 
 @dataclass(frozen=True, eq=False)
 class Remaining(Residual):
-    """The residual that remains at the model's own weights, mixed with a `share` of the term's."""
-
-    share: float = 0.0
+    """The residual that remains at the model's own weights. Self-influence takes the term's."""
 
     def alpha(self, at: Site) -> Tensor:
-        final = rows(at.final.descent(self.temperature))
-        return final.lerp(self._residual(at), self.share) / len(at.problem.train)
+        return rows(at.final.descent(self.temperature)) / len(at.problem.train)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,13 +85,13 @@ class Even(Importance):
     """The direction of `−L′` at the term's weights, over `n`: a learnt text counts like any."""
 
     def alpha(self, at: Site) -> Tensor:
-        return normalised(at.descent())[0].div_(len(at.problem.train))
+        return normalised(at.descent(), spent=True)[0].div_(len(at.problem.train))
 
     def slope(self, at: Site) -> Tensor:
         return at.slope()
 
     def own(self, at: Site) -> tuple[Tensor, Tensor]:
-        direction, size = normalised(at.descent())
+        direction, size = normalised(at.descent(), spent=True)
         return (both := direction.mul_((size[:, None] / len(at.problem.train)) ** 0.5)), both
 
 

@@ -5,52 +5,84 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .. import tuned
-from ..engine import Importance, fitted
+from ..engine import Importance, Term, fitted
 from ..kernels import Sketch
 from ..kernels.base import Sum
-from ..kernels.path import SHORTCUT, between, trained_names
+from ..kernels.path import Shared, between, trained_names
+from ..kernels.sketch import SHORTCUT
 from ..problem import Origin, Problem, Weights, state_of
 from .history import History, spaced
 from .plan import Recipe, Sources, size
 from .replicas import Replicas
-from .residuals import Even, PerToken, Remaining, averages_tokens, token_counts
+from .residuals import Even, PerToken, Remaining, Residual, averages_tokens, token_counts
 
 
 def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
-    """A `Sketch` at each set of weights. They count alike."""
+    """A term for the path from the base to the model, and to each replica.
+
+    Without a base, a term at each set of weights.
+    """
     names = trained_names(problem, origin)
-    importance = _importance(problem)
-    if origin.changed:
-        own = state_of(problem.network.model)
-        adapter = size(problem, names) < tuned.ADAPTER * size(problem, problem.network.named)
-        points = tuned.MIDDLE if adapter and isinstance(importance, Remaining) else tuned.POINTS
-        members = [between(origin.changed, own, point) for point in points]
-        part = "the middle" if len(points) == 1 else f"{len(points)} points"
-        start, where = origin.changed, f"{part} of the path from the base"
-    else:
-        start, saved = sources.earlier(problem)
-        members = [{}, *spaced(saved, len(tuned.POINTS) - 1)]
-        where = f"the final and {len(members) - 1} saved weights, since no base was found"
+    layers = None if names == problem.network.parameter_names() else names
+    adapter = size(problem, names) < tuned.ADAPTER * size(problem, problem.network.named)
+    importance = _importance(problem, adapter and bool(origin.changed))
+    start, saved = (origin.changed, ()) if origin.changed else sources.earlier(problem)
     replicas, passes = _replicas(problem, names, start, bool(origin.changed), sources.replicas or 0)
-    whole, count = names == problem.network.parameter_names(), len(members) + len(replicas)
-    sketch = Sketch(None if whole else names)
-    kernel = Sum([Sum([sketch], 1 / count, weights) for weights in members + replicas])
-    terms = list(fitted(problem, kernel, importance))
+    if origin.changed:
+        middle = 0.5 if isinstance(importance, PerToken) else _middle(problem, start)
+        terms = [_path(problem, layers, importance, start, end, middle) for end in ({}, *replicas)]
+        shares = [len(replicas) or 1] + [1] * len(replicas)  # the model counts as they all do
+        terms = [replace(t, scale=share / sum(shares)) for t, share in zip(terms, shares)]
+        where = "along the path from the base"
+    else:
+        members = [{}, *(earlier := spaced(saved, tuned.SAVED - 1)), *replicas]
+        kernel = Sum([Sum([Sketch(layers)], 1 / len(members), weights) for weights in members])
+        terms = list(fitted(problem, kernel, importance))
+        where = f"at the final and {len(earlier)} saved weights, since no base was found"
     if SHORTCUT in terms[0].kernel.state:
         terms = [replace(t, importance=Even()) for t in terms]
-    elif isinstance(importance, Remaining):
-        mixed = replace(importance, share=tuned.REPLICA_RESIDUAL)
-        terms[len(members) :] = [replace(t, importance=mixed) for t in terms[len(members) :]]
-    layers = "all" if whole else f"the {len(names)} tensors that fine-tuning changed"
-    words = f"{terms[0].kernel!r} at {where}; {len(replicas)} replicas; layers={layers}"
-    return Recipe(terms, words, passes + count + 1)
+    which = f"the {len(names)} tensors that fine-tuning changed" if layers else "all"
+    words = f"{terms[0].kernel!r} {where}; {len(replicas)} replicas; layers={which}"
+    return Recipe(terms, words, passes + sum(len(t.sides(asking=False)) for t in terms) + 1)
 
 
-def _importance(problem: Problem) -> Importance:
+def _middle(problem: Problem, base: Weights) -> float:
+    """Half of the way, or more if the model there is still unlike the final one."""
+    history, own = History(problem, 32), state_of(problem.network.model)
+    alike = (t for t in tuned.MIDDLES if not history.is_early(between(base, own, t), tuned.ALIKE))
+    return next(alike, tuned.MIDDLES[-1])
+
+
+def _path(
+    problem: Problem,
+    layers: list[str] | None,
+    importance: Importance,
+    base: Weights,
+    end: Weights,
+    middle: float,
+) -> Term:
+    """Examples are read while they still teach, and queries once much is learnt."""
+    early = tuned.TEXTS if isinstance(importance, PerToken) else tuned.EXAMPLES
+    late, last = tuned.QUERIES, {**state_of(problem.network.model), **end}
+    used, line = sorted({*early, *late}), {1.0: end}
+    for t in {*used, *tuned.SAMPLED} - {1}:
+        line[t] = {**end, **between(base, last, middle if t == 0.5 else t)}
+    first, *others = (line[t] for t in tuned.SAMPLED)
+    (term,) = fitted(problem, Sum([Shared(layers, among=others)], 1, first), importance)
+    kernel = Sketch(layers).bind(problem)
+    kernel.restore(term.kernel.state)
+    points = [(line[t], (t in early) / len(early), (t in late) / len(late)) for t in used]
+    return Term(kernel, importance).along(problem, points)
+
+
+def _importance(problem: Problem, adapter: bool) -> Importance:
+    """An adapter memorises little, so its residuals at the middle do, and save a forward pass."""
     if token_counts(problem, problem.probe.batch) is not None:
         return PerToken(averages_tokens(problem))
-    temperature = problem.temperature("auto", problem.train.spread(128))
-    return Remaining(max(temperature, tuned.WARM if problem.objective.link else 1), None)
+    if not problem.objective.link:
+        return Residual(1, None) if adapter else Remaining(1, None)
+    warm = max(problem.temperature("auto", problem.train.spread(128)), tuned.WARM)
+    return Residual(tuned.MIDDLE_WARMTH * warm, None) if adapter else Remaining(warm, None)
 
 
 def _replicas(
@@ -61,10 +93,7 @@ def _replicas(
         return [], 0
     # Adam's two moments, a batch's gradient and a step's.
     problem.budget.require(16 * size(problem, names), "Training a replica", "Pass `replicas=0`")
-    trainer, found = Replicas(History(problem), names, start, pretrained, count), list[Weights]()
-    for number in range(count):
-        half = problem.train.half(number, problem.seed)
-        weights = trainer.train(number, half, tuned.FINE_TUNING if pretrained else None)
-        known = {name: start[name] for name in weights if pretrained and name in start}
-        found.append({**weights, **between(known, weights, tuned.REPLICA_POINT)})
-    return found, trainer.passes
+    trainer = Replicas(History(problem), names, start, pretrained, count)
+    plan = tuned.FINE_TUNING if pretrained else None
+    halves = (problem.train.half(number, problem.seed) for number in range(count))
+    return [trainer.train(*half, plan) for half in enumerate(halves)], trainer.passes

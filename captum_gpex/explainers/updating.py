@@ -15,7 +15,7 @@ type Carry = Callable[[Engine, Engine, Tensor], Engine]
 
 def moved(old: Engine, problem: Problem, carry: Carry) -> Engine:
     """The engine for this problem, with the old one's fits, and its index if it has one."""
-    new = Engine(problem, [replace(t, kernel=t.kernel.moved(problem)) for t in old.terms])
+    new = Engine(problem, [term.moved(problem) for term in old.terms])
     known = "keys" in vars(old) or old.train.is_unchanged(thorough=True)
     engine = carry(old, new, matched(new.keys, old.keys if known else new.keys[:0]))
     engine.keys = new.keys

@@ -426,6 +426,26 @@ def add(factors: Sequence[Factor]) -> Factor:
     return factors[0] if len(factors) == 1 else _join(factors, dim=1)
 
 
+def weighted(factors: Sequence[Factor], weights: Sequence[Tensor]) -> Factor:
+    """The sum of the same examples' matrices, each with a weight for every example."""
+    first, pairs = factors[0], [*zip(factors, weights)]
+
+    def times(values: Tensor, weight: Tensor) -> Tensor:
+        return values * weight.to(values)[:, None, None]
+
+    if all(type(factor) is Outer for factor in factors):
+        return _join([Outer(times(f.left, w), f.right) for f, w in pairs], 1)  # type: ignore[attr-defined]
+    if isinstance(first, Lookup) and all(isinstance(factor, Lookup) for factor in factors):
+        parts = [Lookup(f.tensors[0], times(f.tensors[1], w), first.shape[0]) for f, w in pairs]
+        if not all(part.index.equal(first.index) for part in parts):
+            return _join(parts, 1)
+        return Lookup(first.index, sum(part.values for part in parts), first.shape[0])  # type: ignore[arg-type]
+    total = times(first.dense(), weights[0])
+    for factor, weight in pairs[1:]:
+        total.addcmul_(factor.dense(), weight.to(total)[:, None, None])
+    return Dense(total)
+
+
 def concatenate(factors: Sequence[Factor], thin: bool = False) -> Factor:
     """The examples of all `factors`, in order, in the form of `as_query` or if `thin` a smaller."""
     if thin and all(map(is_smaller, factors)):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..tensors import at_least_single, precise, rows, wide
-from .factors import Dense, Factor, concatenate
+from .factors import Dense, Factor, concatenate, weighted
 
 type Shapes = Mapping[str, tuple[int, int]]
 
@@ -98,17 +98,16 @@ class Features:
         return Features(combined.factors, scale)
 
     def plus(self, other: Features | None) -> Features:
-        """The sum, row by row, as dense matrices."""
+        """The sum, row by row."""
         if other is None:
             return self
         scale = torch.maximum(self.scale.abs(), other.scale.abs()).clamp(min=1e-300)
-        sums: dict[str, Tensor] = {}
-        for features in (self, other):
-            for name, factor in features.factors.items():
-                values = factor.dense()
-                share = (features.scale / scale).to(values)[:, None, None]
-                sums[name] = sums[name].addcmul_(values, share) if name in sums else values * share
-        return Features({name: Dense(values) for name, values in sums.items()}, scale)
+        sums = {}
+        for name in {**self.factors, **other.factors}:
+            held = [each for each in (self, other) if name in each.factors]
+            factors, shares = zip(*((each.factors[name], each.scale / scale) for each in held))
+            sums[name] = weighted(factors, shares).compact()
+        return Features(sums, scale)
 
     def flatten(self, shapes: Shapes) -> Tensor:
         """The rows as one float64 matrix, with the factors in the order of `shapes`."""
@@ -151,8 +150,12 @@ def _query_bytes(factor: Factor) -> int:
     return factor.query_elements() * factor.tensors[-1].element_size()
 
 
-def normalised(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """Flat `precise` rows divided by their largest magnitudes, and those in float64."""
+def normalised(vectors: Tensor, spent: bool = False) -> tuple[Tensor, Tensor]:
+    """Flat `precise` rows divided by their largest magnitudes, and those in float64.
+
+    `spent` vectors may be overwritten; over a vocabulary, new memory costs more than the division.
+    """
     vectors = rows(precise(vectors))
     scale = torch.maximum(vectors.amax(1), -vectors.amin(1))
-    return vectors / scale.clamp(min=torch.finfo(scale.dtype).tiny)[:, None], wide(scale)
+    divisors = scale.clamp(min=torch.finfo(scale.dtype).tiny)[:, None]
+    return vectors.div_(divisors) if spent else vectors / divisors, wide(scale)

@@ -52,7 +52,7 @@ class Jacobian:
         }
         self.size = sum(parameter.numel() for parameter in self.parameters.values())
         self.like = at_least_single(next(iter(self.parameters.values())).new_empty(0))
-        self._plans: dict[tuple, Plan] = {}
+        self.plans: dict[tuple, Plan] = {}
         self._general = GeneralRoute(network, self.forward)
         self._twice_differentiable: bool | None = None
 
@@ -115,11 +115,11 @@ class Jacobian:
 
     def _plan(self, graph: Graph) -> Plan:
         signature = graph.signature()
-        if signature in self._plans and graph.fits(self._plans[signature]):
-            return self._plans[signature]
+        if signature in self.plans and graph.fits(self.plans[signature]):
+            return self.plans[signature]
         plan, certain = graph.plan()
         if signature is not None and certain:
-            self._plans[signature] = plan
+            self.plans[signature] = plan
         return plan
 
     def _features(self, graph: Graph, plan: Plan, batch: Batch, v: Tensor) -> Features:

@@ -5,11 +5,12 @@ Each side scales its coordinates as Adam would, keeps the strongest directions, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from .. import tuned
 from ..tensors import product, seeded, wide
 from .factors import Factor, Outer, as_lookup
 from .features import Features, Shapes
@@ -51,9 +52,16 @@ class Moments:
                     self._count(f"{name}:left", left)
                     self._count(f"{name}:right", right)
 
-    def sides(self, rank: int, total: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """`L` and `R` for sketches of about `rank²` numbers. `total` adds a sum over shards."""
-        found = {}
+    def sides(
+        self, rank: int, total: Callable[[Tensor], Tensor], tied: Mapping[str, tuple[str, float]]
+    ) -> dict[str, Tensor]:
+        """`L` and `R` for sketches of about `rank²` numbers.
+
+        Args:
+            total: Adds a sum over shards.
+            tied: For some matrices, an earlier one whose step size they take, and a factor on it.
+        """
+        found, steps = {}, dict[str, float]()
         for name, shape in self.shapes.items():
             left, right = (total(self.sums.pop(f"{name}:{side}")) for side in ("left", "right"))
             if name in self.tables:
@@ -62,8 +70,13 @@ class Moments:
             else:
                 kept = max(rank, rank**2 // min(shape))
                 square = float(left[0].sum()) / shape[0] / shape[1]
-                gain = square**-0.25 if square else 0
-                pair = self._side(left, kept) * gain, self._side(right, kept)
+                steps[name] = square**-0.5 if square else 0
+                other, factor = tied.get(name, (name, 1))
+                gain = (steps[other] * factor) ** 0.5
+                pair = (
+                    self._side(left, kept) * gain,
+                    self._side(right, kept),
+                )
             found[f"{name}:left"], found[f"{name}:right"] = pair
         return found
 
@@ -75,7 +88,7 @@ class Moments:
         self.sums[key][1:] += product(product(self.probes[vectors.shape[1]], vectors), vectors.T)
 
     def _side(self, sums: Tensor, kept: int) -> Tensor:
-        """`(1 + λ)^−½ uᵀ S` for the strongest eigenpairs of `S C S`, in units of their mean."""
+        """`(1 + λ / KNEE)^−½ uᵀ S` for the strongest eigenpairs of `S C S`, over their mean."""
         size, unit = sums.shape[1], wide(sums) / wide(sums)[0].mean().clamp(min=1e-300)
         scales = (unit[0] + _FAINT) ** -0.25
         probe, mean = wide(self.probes[size]), (scales**2 * unit[0]).mean().clamp(min=_FAINT)
@@ -87,7 +100,9 @@ class Moments:
         values, vectors = torch.linalg.eigh(root @ root.T)
         values, directions = values[-kept:], vectors.T[-kept:] @ root
         faint = 0 if kept >= size == len(root) else 10 * shift
-        return (directions * ((values + faint) * (1 + values)).rsqrt()[:, None] * scales).to(sums)
+        return (
+            directions * ((values + faint) * (1 + values / tuned.KNEE)).rsqrt()[:, None] * scales
+        ).to(sums)
 
 
 def sketched(gradients: Features, sides: Sides) -> Features:

@@ -6,7 +6,8 @@ from ..problem import Batch
 from .base import Kernel
 from .influence import Influence
 from .last_layer import LastLayer
-from .path import Path, Sketch
+from .path import Path
+from .sketch import Sketch
 from .tangent import NTK
 
 __all__ = ["NTK", "Batch", "Features", "Influence", "Kernel", "LastLayer", "Path", "Sketch"]

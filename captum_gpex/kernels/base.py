@@ -131,9 +131,10 @@ class Kernel(ABC):
         bound._unbound = self
         return bound
 
-    def moved(self, problem: Problem) -> Kernel:
-        """A fitted kernel, with the same fit, on another training set."""
-        other = self._unbound.bind(problem.at(self.context.network.weights))
+    def moved(self, problem: Problem, weights: Weights | None = None) -> Kernel:
+        """A fitted kernel, with the same fit, on another training set or at other weights."""
+        weights = self.context.network.weights if weights is None else weights
+        other = self._unbound.bind(problem.at(weights))
         other.restore(self.state)
         return other
 

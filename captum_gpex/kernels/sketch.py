@@ -1,0 +1,235 @@
+"""The kernel of a large model: sketched gradients, and a few imagined layers."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from .. import tuned
+from ..errors import InputError
+from ..gradients import Dense, Features, Jacobian, Trace, normalised
+from ..gradients.graph import Graph, Plan
+from ..gradients.sketch import Moments, sketched
+from ..problem import Batch, Layer, Problem, Weights, integer
+from ..tensors import at_least_single, product, rows
+from .adapters import redrawn
+from .base import Kernel, State, Traced
+from .shortcut import Shortcut, tokens_of
+from .tangent import NTK
+
+SCALES, SHORTCUT = "(scales)", "(shortcut)"  # the imagined layers
+_TASK = "Fitting the sketch"
+_POSITIONAL = re.compile(r"posit|pos_|wpe|token_type|relative")
+
+
+class Sketch(Traced):
+    """A tangent kernel of whitened gradients, each cut to its strongest directions.
+
+    Position tables and a vocabulary head have weight zero, and so have the biases and norms of a
+    large model. A classifier gets an imagined layer that scales each logit. A language model gets
+    a `Shortcut`, and its gradients are brought to the length of their directions, so that its
+    features scale with a direction but do not add. In other models the few directions that many
+    examples share are damped.
+
+    Args:
+        layers: As in `NTK`.
+        rank: Each matrix keeps about `rank` × `rank` numbers. By default from 128 down to 32, so
+            that an example takes about 2¹⁷.
+    """
+
+    jacobian: _Untied
+    fits_data = True
+
+    def __init__(
+        self, layers: Layer | Sequence[Layer] | None = None, rank: int | None = None
+    ) -> None:
+        self.tangent = NTK(layers)
+        self.rank = None if rank is None else integer("rank", rank, least=2)
+
+    def bind(self, problem: Problem) -> Kernel:
+        bound: Any = super().bind(problem)
+        bound.tangent = self.tangent.bind(problem)
+        bound.jacobian = _Untied(problem, list(bound.tangent.jacobian.parameters))
+        usual, (least, most) = math.isqrt(tuned.WIDTH // len(bound.jacobian.shapes)), tuned.RANKS
+        bound.rank = self.rank or min(max(usual, least), most)
+        return bound
+
+    def moved(self, problem: Problem, weights: Weights | None = None) -> Kernel:
+        other: Any = super().moved(problem, weights)
+        other.jacobian.plans = self.jacobian.plans  # each takes two backward passes to prove
+        return other
+
+    def fit(self) -> State:
+        problem, jacobian, self.state = self.context, self.jacobian, {}
+        train, probe = problem.limited(self._gradient_bytes).train, problem.probe
+        moments = Moments(jacobian.shapes, jacobian.tables, jacobian.like)
+        reads = tokens_of(problem.network, probe.batch) is not None and jacobian.width > 0
+        counts = jacobian.like.new_zeros(2, jacobian.width if reads else 0)
+        sample, samplers = train.spread(tuned.SAMPLE), self._samplers()
+        for place, each in enumerate(samplers):
+            for batch in train.batches(train.own(sample[place :: len(samplers)]), _TASK):
+                with each.jacobian.trace(batch) as trace:
+                    moments.add(trace.features(v := each.context.descent(batch, trace.outputs)))
+                    counts += self._shortcut(batch, trace, v).counts() if reads else 0
+        self.state = moments.sides(self.rank or 0, train.total, jacobian.redrawn)
+        if problem.objective.link and probe.outputs.ndim <= 2:
+            self.state[SCALES] = jacobian.like.new_ones(1)
+        if jacobian.tables or not reads:
+            batches = train.batches(train.spread(tuned.SAMPLE // 2), _TASK)
+            sample = Features.concatenate([*map(self._margins, batches)])
+            self.state = self._balanced(sample, damped=not reads)
+        return self.state | ({SHORTCUT: (1 + train.total(counts).amax(0)).rsqrt()} if reads else {})
+
+    @contextmanager
+    def trace(self, batch: Batch) -> Iterator[Trace]:
+        with self.jacobian.trace(batch) as trace:
+            split: Any = trace.by_position
+
+            def features(v: Tensor) -> Features:
+                found = sketched(trace.features(v), self.state)
+                if SCALES not in self.state:
+                    return found
+                logits = rows(at_least_single(trace.outputs))
+                if self.context.objective.link == "softmax":
+                    logits = logits - logits.mean(1, keepdim=True)
+                slopes = normalised(v)[0].to(logits) * logits * self.state[SCALES]
+                return Features({**found.factors, SCALES: Dense(slopes)}, found.scale)
+
+            def by_position(v: Tensor, lengths: Sequence[int]) -> list[Features]:
+                return [sketched(part, self.state) for part in split(v, lengths)]
+
+            plain = Trace(trace.outputs, features, by_position)
+            yield self._with_shortcut(batch, plain) if SHORTCUT in self.state else plain
+
+    def precondition(self, features: Features) -> Features:
+        """`ψ − Dᵀ D ψ`, a ridge solve in the directions that many examples have in common."""
+        common = {n: self.state[k] for n in self.shapes if (k := f"{n}:common") in self.state}
+        own = {name: f.dense() for name, f in features.factors.items() if name in common}
+        if not own:
+            return features
+        along: Any = sum(product(rows(own[name]), rows(common[name])) for name in own)
+        solved = {n: Dense(own.get(n, 0) - torch.tensordot(along, d, 1)) for n, d in common.items()}
+        return Features({**features.factors, **solved}, features.scale)
+
+    def example_bytes(self) -> int:
+        return super().example_bytes() + self._gradient_bytes
+
+    def settings(self) -> dict[str, Any]:
+        return {"layers": self.tangent.settings()["layers"], "rank": self.rank}
+
+    def _samplers(self) -> list[Any]:
+        """The bound copies among which the sample is dealt out."""
+        return [self]
+
+    @cached_property
+    def _gradient_bytes(self) -> int:
+        """What one example's dense gradients take; the factored ones are its activations."""
+        with self.jacobian.trace(self.context.probe.batch) as trace:
+            found = trace.features(torch.ones_like(trace.outputs))
+        return (
+            2 * sum(f.nbytes for f in found.factors.values() if isinstance(f, Dense)) // len(found)
+        )
+
+    def _shortcut(self, batch: Batch, trace: Trace, v: Tensor) -> Shortcut:
+        network = self.context.network
+        return Shortcut(network, batch, network.prediction(v.reshape(trace.outputs.shape)))
+
+    def _with_shortcut(self, batch: Batch, plain: Trace) -> Trace:
+        rarity, split = self.state[SHORTCUT], cast(Any, plain.by_position)
+
+        @lru_cache(1)  # a breakdown asks twice
+        def resized(v: Tensor) -> tuple[Features, Shortcut]:
+            found, shortcut = plain.features(v).compact(), self._shortcut(batch, plain, v)
+            lengths = Features(found.factors, torch.ones_like(found.scale)).squared_norms().sqrt()
+            return Features(found.factors, shortcut.size / lengths.where(lengths > 0, 1)), shortcut
+
+        def features(v: Tensor) -> Features:
+            found, shortcut = resized(v)
+            own = shortcut.gradient(rarity, found.scale)
+            return Features({**found.factors, SHORTCUT: own}, found.scale)
+
+        def by_position(v: Tensor, lengths: Sequence[int]) -> list[Features]:
+            found, shortcut = resized(v)
+            pairs = zip(split(v, lengths), shortcut.by_position(rarity, found.scale, lengths))
+            return [
+                Features({**part.factors, SHORTCUT: own}, found.scale.expand(len(part)))
+                for part, own in pairs
+            ]
+
+        return Trace(plain.outputs, features, by_position)
+
+    def _margins(self, batch: Batch) -> Features:
+        """The features in the direction in which the loss falls, at unit size."""
+        with self.trace(batch) as trace:
+            return trace.features(normalised(self.context.descent(batch, trace.outputs))[0])
+
+    def _balanced(self, sample: Features, damped: bool) -> State:
+        """The state with each kind at its share, and products of unit spread between examples."""
+
+        def part(names: set[str]) -> Features:
+            return Features({n: f for n, f in sample.factors.items() if n in names}, sample.scale)
+
+        def spread(gram: Tensor) -> float:
+            return float(gram.triu(1).square().mean().sqrt() or gram.max()) or 1
+
+        tables = self.jacobian.tables
+        others = set(self.jacobian.shapes) - tables
+        looked_up, rest, scale = (f.inner(f) for f in map(part, (tables, others, {SCALES})))
+        share = tuned.TABLE_SHARE * (float(rest.trace()) or 1) / (float(looked_up.trace()) or 1)
+        whole = spread(rest + share * looked_up)
+        gains = dict.fromkeys(others, 1 / whole) | dict.fromkeys(tables, share / whole)
+        gains[SCALES] = tuned.SCALE_SHARE / spread(scale)
+        keys = {f"{name}:right": name for name in tables | others} | {SCALES: SCALES}
+        state = {k: v * gains[keys[k]] ** 0.5 if k in keys else v for k, v in self.state.items()}
+        return state | (_common(part(others) * whole**-0.5) if damped else {})
+
+    def __repr__(self) -> str:
+        return f"Sketch(rank={self.rank})"
+
+
+def _common(sample: Features) -> State:
+    """The `D` of `Sketch.precondition`."""
+    values, vectors = torch.linalg.eigh(sample.inner(sample))
+    weights = vectors / (values + tuned.RIDGE * values.mean()).clamp(min=1e-300).sqrt()
+    common = sample.combine(weights.T[-tuned.COMMON :])
+    dense = {f"{name}:common": factor.dense() for name, factor in common.factors.items()}
+    return {key: values * common.scale[:, None, None].to(values) for key, values in dense.items()}
+
+
+class _Untied(Jacobian):
+    """By those of the parameters that have weight. A table counts where it is looked up alone."""
+
+    def __init__(self, problem: Problem, names: list[str]) -> None:
+        network = problem.network
+        self.width = 0  # of the outputs at each position, if there are any
+        with suppress(InputError):  # the model may return its loss alone
+            outputs = network.prediction(problem.probe.outputs)
+            self.width = outputs.shape[2] if outputs.ndim == 3 else 0
+        named = {name: network.named[name] for name in names}
+        embeddings = {id(m.weight) for m in network.model.modules() if isinstance(m, nn.Embedding)}
+        tall = {name for name, p in named.items() if p.ndim and len(p) > tuned.VOCABULARY}
+        lookups = {name for name, p in named.items() if id(p) in embeddings}
+        # A leading axis of one before two others marks a class token or learnt positions.
+        vectors = {n for n, p in named.items() if p.ndim < 2 or (p.ndim == 3 and len(p) == 1)}
+        zero = {name for name in lookups if _POSITIONAL.search(name)}
+        zero |= {name for name in tall - lookups if len(named[name]) == self.width}
+        sizes = [sum(named[n].numel() for n in group) for group in (vectors, set(names) - lookups)]
+        zero |= vectors if sizes[0] < tuned.VECTOR_SHARE * sizes[1] else set()
+        names = [name for name in names if name not in zero] or names
+        self.redrawn = {k: v for k, v in redrawn(network, names) if k not in names}
+        super().__init__(network, [*names, *self.redrawn])
+        self.tables = tall & lookups & set(self.parameters)
+
+    def _plan(self, graph: Graph) -> Plan:
+        plan = dict(super()._plan(graph))
+        for name in self.tables & set(plan):
+            looked_up = [u for u in plan[name] or () if graph.kinds[u.node].startswith("Embedding")]
+            plan[name] = looked_up or plan[name]
+        return plan
