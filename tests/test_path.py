@@ -18,6 +18,8 @@ import captum_gpex as cg
 from captum_gpex import tuned
 from captum_gpex.errors import InputError
 from captum_gpex.kernels import Path, Sketch
+from captum_gpex.kernels.adapters import redrawn
+from captum_gpex.problem import Network
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +50,42 @@ def side(gradients, kept):
     scales = (covariance.diag() + 1e-3) ** -0.25
     values, vectors = torch.linalg.eigh(scales[:, None] * covariance * scales)
     vectors = scales[:, None] * vectors[:, -kept:]
-    return vectors / (1 + values[-kept:] / values.mean()) @ vectors.T
+    return vectors / (1 + values[-kept:] / values.mean() / tuned.KNEE) @ vectors.T
+
+
+def gradients(model, x):
+    """By each parameter, (examples, rows, columns)."""
+    sizes = [p.numel() for p in model.parameters()]
+    parts = jacobians(model, singles(x))[1][:, 0].split(sizes, 1)
+    return [part.view(len(x), len(p), -1) for part, p in zip(parts, model.parameters())]
+
+
+def dense_sketch(fitted_to, balanced_on, rank):
+    """The kernel of two lists of gradients."""
+
+    def plain(first, second):
+        total = 0
+        for g, a, b in zip(fitted_to, first, second):
+            kept = max(rank, rank**2 // min(g.shape[1:]))
+            moved = side(g, kept) @ a @ side(g.mT, kept) / g.square().sum(0).mean().sqrt()
+            total = total + moved.flatten(1) @ b.flatten(1).T
+        return total
+
+    def kernel(first, second):
+        gram = plain(balanced_on, balanced_on)
+        values, vectors = torch.linalg.eigh(gram)
+        solve = (vectors / (values + tuned.RIDGE * values.mean()))[:, -tuned.COMMON :]
+        solve = solve @ vectors.T[-tuned.COMMON :]
+        common = plain(first, balanced_on) @ solve @ plain(balanced_on, second)
+        return (plain(first, second) - common) / gram.triu(1).square().mean().sqrt()
+
+    return kernel
+
+
+def on_the_way(base, model, share):
+    start, end, moved = base.state_dict(), model.state_dict(), copy.deepcopy(model)
+    moved.load_state_dict({name: start[name].lerp(end[name], share) for name in end})
+    return moved
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -56,20 +93,33 @@ def side(gradients, kept):
 def test_the_sketch_is_the_dense_formula(rank, seed):
     model, train = regression(seed)
     x, y = train.tensors
-    outputs, rows = jacobians(model, singles(x))
-    kernel, parameters = 0, list(model.parameters())
-    for parameter, flat in zip(parameters, rows[:, 0].split([p.numel() for p in parameters], 1)):
-        g = flat.view(len(x), len(parameter), -1)
-        kept = max(rank, rank**2 // min(g.shape[1:]))
-        moved = side(g, kept) @ g @ side(g.mT, kept) / g.square().sum(0).mean().sqrt()
-        kernel = kernel + moved.flatten(1) @ flat.T
-    kernel /= kernel.triu(1).square().mean().sqrt()
-    values, vectors = torch.linalg.eigh(kernel)
-    damped = values**2 / (values + tuned.RIDGE * values.mean())
-    kernel -= (vectors * damped)[:, -tuned.COMMON :] @ vectors.T[-tuned.COMMON :]
-    expected = kernel * 2 * (y - outputs).T / len(x)
+    own = gradients(model, x)
+    expected = dense_sketch(own, own, rank)(own, own) * 2 * (y - model(x).detach()).T / len(x)
     found = cg.TargetDerivative(model, train, kernel=Sketch(rank=rank), batch_size=7)
     assert_close(found.attribute(x), expected, 5e-3)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("far", [False, True])
+def test_examples_are_read_at_the_middle_and_queries_from_there_on(far, seed):
+    base, train = regression(seed)
+    x, y = train.tensors
+    model = nudged(base)
+    for parameter in base.parameters() if far else ():
+        parameter.data += 0.5 * torch.randn_like(parameter)
+
+    def is_alike(share):
+        there, final = on_the_way(base, model, share)(x), model(x)
+        return F.cosine_similarity(there - final.mean(), final - final.mean(), 0) >= tuned.ALIKE
+
+    share = next(filter(is_alike, tuned.MIDDLES), tuned.MIDDLES[-1])
+    assert (share > 0.5) == far
+    middle, start, end = (gradients(on_the_way(base, model, t), x) for t in (share, 0, 1))
+    dealt = [torch.cat([a[::3], b[1::3], c[2::3]]) for a, b, c in zip(middle, start, end)]
+    asked = [(a + b) / 2 for a, b in zip(middle, end)]
+    residuals = 2 * (y - model(x).detach())
+    expected = residuals * dense_sketch(dealt, middle, 128)(asked, middle) * residuals.T / len(x)
+    assert_close(cg.recommended(model, train, base=base).influence((x, y)), expected, 5e-3)
 
 
 def test_the_path_is_the_mean_of_the_sketch_along_the_line():
@@ -137,6 +187,38 @@ def test_batches_budget_files_and_breakdowns_agree(name, tmp_path):
     assert_close(loaded.update(rows[2:]).influence(queries) * 6 / 8, expected[:, 2:], 5e-3)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_the_frozen_matrix_stands_for_an_adapters_other_starts(name):
+    model, rows = build(name)
+    config = peft.LoraConfig(r=2, lora_alpha=6, fan_in_fan_out=name == "gpt2")
+    model = peft.get_peft_model(model, config).eval()
+    network = Network(model)
+    frozen, (second, factor) = next(redrawn(network, network.trainable))
+    named, batch = dict(model.named_parameters()), padded(rows[:1])
+    first, squares = named[second.replace("lora_B", "lora_A")].data, []
+    spread = first.square().mean().sqrt()
+    for _ in range(300):
+        first.normal_(std=spread)
+        squares.append(torch.autograd.grad(model(**batch).loss, named[second])[0].square().sum())
+    explainer = cg.recommended(nudged(model), rows)
+    assert explainer.breakdown(rows[:1], [0], by="layer")[frozen.removesuffix(".weight")] > 0
+    (whole,) = torch.autograd.grad(model.requires_grad_()(**batch).loss, named[frozen])
+    assert_close(factor / tuned.REDRAWN * whole.square().sum(), torch.stack(squares).mean(), 0.15)
+
+
+def test_replicas_paths_are_saved_updated_and_searched(tmp_path):
+    base, rows = build("gpt2")
+    model, queries = nudged(base), padded(rows[:2])
+    explainer = cg.recommended(model, rows, base=base, replicas=2)
+    expected, plain = explainer.influence(queries), cg.recommended(model, rows, base=base)
+    assert not torch.allclose(expected, plain.influence(queries), rtol=0.01)
+    assert explainer.neighbors(padded(rows[3:4]), k=1).indices.tolist() == [[3]]
+    explainer.save(tmp_path / "file")
+    loaded = cg.load(tmp_path / "file", model, rows)
+    assert_close(loaded.self_influence(), explainer.self_influence())
+    assert_close(loaded.update(rows[2:]).influence(queries) * 6 / 8, expected[:, 2:], 1e-3)
+
+
 def test_every_block_counts_and_a_token_that_no_label_follows_does_not():
     base, rows = build("gpt2", n_layer=3)
     explainer = cg.recommended(nudged(base), rows, base=base)
@@ -180,29 +262,29 @@ def test_the_path_predicts_retraining_better_than_the_tangent_kernel():
         "tangent": cg.TargetDerivative(model, train),
     }
     report = cg.metrics.linear_datamodeling_score(
-        explainers, tune, train, (x[-40:], y[-40:]), subsets=40, seeds=(0,), show_progress=False
+        explainers, tune, train, (x[-40:], y[-40:]), subsets=80, seeds=(0,), show_progress=False
     )
     assert report.compare("path", "tangent")["lds"].low > 0
 
 
-def test_a_classifier_scales_each_logit_on_the_path(monkeypatch):
-    monkeypatch.setattr(tuned, "ADAPTER", 2)
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_classifier_scales_each_logit_on_the_path(adapter, monkeypatch):
+    monkeypatch.setattr(tuned, "ADAPTER", 2 * adapter)
     torch.manual_seed(0)
     base = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).double()
     x, y, model = torch.randn(20, 4).double(), torch.arange(20) % 3, nudged(base)
     explainer = cg.recommended(model, TensorDataset(x, y), base=base)
     found = explainer.breakdown((x[:4], y[:4]), torch.arange(20), by="layer")["(scales)"]
-    weights = {
-        k: base.state_dict()[k].lerp(v, *tuned.MIDDLE) for k, v in model.state_dict().items()
-    }
-    logits = torch.func.functional_call(model, weights, x).detach()
-    logits -= logits.mean(1, keepdim=True)
-    final, hot = model(x).detach(), F.one_hot(y)
-    asked = (
-        F.normalize(hot - logits.softmax(1), torch.inf) * (hot - final.softmax(1)).amax(1)[:, None]
+    middle, final = (on_the_way(base, model, t)(x).detach() for t in (0.5, 1))
+    middle, final, hot = (
+        middle - middle.mean(1)[:, None],
+        final - final.mean(1)[:, None],
+        F.one_hot(y),
     )
-    own = hot - (final / tuned.WARM).softmax(1)
-    expected = (asked * logits)[:4] @ (own * logits).T
+    asked = sum(F.normalize(hot - f.softmax(1), torch.inf) * f for f in (middle, final))
+    asked *= (hot - final.softmax(1)).amax(1)[:, None]
+    warm = (middle / tuned.MIDDLE_WARMTH if adapter else final) / tuned.WARM
+    expected = asked[:4] @ ((hot - warm.softmax(1)) * middle).T
     assert_close(found / found.norm(), expected / expected.norm())
 
 

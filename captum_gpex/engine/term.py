@@ -90,7 +90,7 @@ class Term:
 
     def along(self, problem: Problem, points: Iterable[tuple[Weights, float, float]]) -> Term:
         """The same with a point for each set of weights and its two shares."""
-        moved = (Point(self.kernel.moved(problem, at), *shares) for at, *shares in points)
+        moved = (Point(self.kernel.rebound(problem.at(at)), *shares) for at, *shares in points)
         return replace(self, points=tuple(moved))
 
     def moved(self, problem: Problem) -> Term:

@@ -131,10 +131,13 @@ class Kernel(ABC):
         bound._unbound = self
         return bound
 
-    def moved(self, problem: Problem, weights: Weights | None = None) -> Kernel:
-        """A fitted kernel, with the same fit, on another training set or at other weights."""
-        weights = self.context.network.weights if weights is None else weights
-        other = self._unbound.bind(problem.at(weights))
+    def moved(self, problem: Problem) -> Kernel:
+        """A fitted kernel, with the same fit, on another training set."""
+        return self.rebound(problem.at(self.context.network.weights))
+
+    def rebound(self, problem: Problem) -> Kernel:
+        """A copy that is bound to this problem, at its weights, and takes over the state."""
+        other = self._unbound.bind(problem)
         other.restore(self.state)
         return other
 

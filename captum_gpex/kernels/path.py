@@ -64,7 +64,7 @@ class Shared(Sketch):
 
     def _samplers(self) -> list[Any]:
         root = self.context.origin or self.context
-        return [self, *(self.moved(root, weights) for weights in self.among)]
+        return [self, *(self.rebound(root.at(weights)) for weights in self.among)]
 
 
 def trained_names(problem: Problem, origin: Origin) -> list[str]:

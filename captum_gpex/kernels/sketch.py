@@ -17,7 +17,7 @@ from ..errors import InputError
 from ..gradients import Dense, Features, Jacobian, Trace, normalised
 from ..gradients.graph import Graph, Plan
 from ..gradients.sketch import Moments, sketched
-from ..problem import Batch, Layer, Problem, Weights, integer
+from ..problem import Batch, Layer, Problem, integer
 from ..tensors import at_least_single, product, rows
 from .adapters import redrawn
 from .base import Kernel, State, Traced
@@ -33,15 +33,16 @@ class Sketch(Traced):
     """A tangent kernel of whitened gradients, each cut to its strongest directions.
 
     Position tables and a vocabulary head have weight zero, and so have the biases and norms of a
-    large model. A classifier gets an imagined layer that scales each logit. A language model gets
-    a `Shortcut`, and its gradients are brought to the length of their directions, so that its
-    features scale with a direction but do not add. In other models the few directions that many
-    examples share are damped.
+    large model. A LoRA adapter counts its frozen matrix too, for its other random starts. A
+    classifier gets an imagined layer that scales each logit. A language model gets a `Shortcut`,
+    and its gradients are brought to the length of their directions, so that its features scale with
+    a direction but do not add. In other models the few directions that many examples share are
+    damped.
 
     Args:
         layers: As in `NTK`.
         rank: Each matrix keeps about `rank` × `rank` numbers. By default from 128 down to 32, so
-            that an example takes about 2¹⁷.
+            that an example takes about 2¹⁸.
     """
 
     jacobian: _Untied
@@ -61,8 +62,8 @@ class Sketch(Traced):
         bound.rank = self.rank or min(max(usual, least), most)
         return bound
 
-    def moved(self, problem: Problem, weights: Weights | None = None) -> Kernel:
-        other: Any = super().moved(problem, weights)
+    def rebound(self, problem: Problem) -> Kernel:
+        other: Any = super().rebound(problem)
         other.jacobian.plans = self.jacobian.plans  # each takes two backward passes to prove
         return other
 
@@ -83,8 +84,8 @@ class Sketch(Traced):
             self.state[SCALES] = jacobian.like.new_ones(1)
         if jacobian.tables or not reads:
             batches = train.batches(train.spread(tuned.SAMPLE // 2), _TASK)
-            sample = Features.concatenate([*map(self._margins, batches)])
-            self.state = self._balanced(sample, damped=not reads)
+            margins = Features.concatenate([*map(self._margins, batches)])
+            self.state = self._balanced(margins, damped=not reads)
         return self.state | ({SHORTCUT: (1 + train.total(counts).amax(0)).rsqrt()} if reads else {})
 
     @contextmanager
