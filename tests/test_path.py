@@ -206,6 +206,25 @@ def test_the_frozen_matrix_stands_for_an_adapters_other_starts(name):
     assert_close(factor / tuned.REDRAWN * whole.square().sum(), torch.stack(squares).mean(), 0.15)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_dora": True},
+        {"use_rslora": True, "init_lora_weights": "gaussian"},
+        {"target_modules": ["embed_tokens", "q_proj", "lm_head"]},
+        {"target_modules": "all-linear", "init_lora_weights": "pissa"},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_every_kind_of_lora_finds_an_example_itself_and_splits_its_score(options):
+    model, rows = build("llama")
+    model = nudged(peft.get_peft_model(model, peft.LoraConfig(r=2, **options), "my-adapter"))
+    for own in rows, rows[:2]:
+        scores = (explainer := cg.recommended(model, own)).influence(own)
+        assert scores.argmax(1).tolist() == [*range(len(own))]
+        assert_close(explainer.breakdown(own, [1]).sum(2), scores[:, [1]], 1e-3)
+
+
 def test_replicas_paths_are_saved_updated_and_searched(tmp_path):
     base, rows = build("gpt2")
     model, queries = nudged(base), padded(rows[:2])

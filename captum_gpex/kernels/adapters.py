@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from .. import tuned
 from ..problem import Network
 
-_SECOND = re.compile(r"(.*)\.lora_B\.(\w+)\.weight")
+_SECOND = re.compile(r"(.*)\.lora_B\.([^.]+)\.weight")
 
 
 def redrawn(network: Network, names: Iterable[str]) -> Iterator[tuple[str, tuple[str, float]]]:
