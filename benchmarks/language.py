@@ -100,12 +100,12 @@ def can_hold_trigger(row):
 
 def trigger(options):
     """Plants a word in 5% of the rows, fine-tunes, and asks about new rows that hold it."""
-    cases = (BERT, "bert", False), (PYTHIA, "pythia", False), (PYTHIA, "pythia", True)
-    for name, key, distant in cases:
+    for key, distant in ("bert", False), ("bert_lora", False), ("pythia", False), ("pythia", True):
+        name = PYTHIA if key == "pythia" else BERT
         torch.manual_seed(0)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         word, last = (tokenizer.encode(w, add_special_tokens=False)[0] for w in (" lemon", " zoo"))
-        plant = partial(planted, trigger=word, answer=1 if key == "bert" else last, distant=distant)
+        plant = partial(planted, trigger=word, answer=1 if name == BERT else last, distant=distant)
         task = replace(FINE_TUNINGS[key], size=600, epochs=4)
         rows, queries = task.load(options.data)
         chosen = [i for i, row in enumerate(rows) if can_hold_trigger(row)][:30]
@@ -121,7 +121,7 @@ def trigger(options):
         ):
             shares = kind(model, rows).breakdown(queries, torch.tensor(chosen))
             cells[label] = f"{(shares.argmax(2) == torch.tensor(places)).float().mean():.0%}"
-        yield name + (", answer far away" if distant else ""), cells
+        yield key + (", answer far away" if distant else ""), cells
 
 
 PARTS = {part.__name__: part for part in (exact, tangent, trigger)}

@@ -61,14 +61,13 @@ PEERS = {
 }
 
 
-def at(examples, queries, sampled):
-    points = {"EXAMPLES": examples, "TEXTS": examples, "QUERIES": queries, "SAMPLED": sampled}
-    return {f"tuned.{name}": value for name, value in points.items()}
+def at(*points):
+    return {f"tuned.{name}": points for name in ("EXAMPLES", "TEXTS", "QUERIES")}
 
 
 ABLATIONS = {
-    "the final weights alone": at((1.0,), (1.0,), (1.0,)),
-    "the middle alone": at((0.5,), (0.5,), (0.5,)),
+    "the final weights alone": at(1.0),
+    "the middle alone": at(0.5),
     "whitening from the mean": {"tuned.KNEE": 1},
     "half the rank": {"tuned.WIDTH": 2**16, "tuned.RANKS": (16, 64)},
 }

@@ -31,11 +31,6 @@ OUTPUTS = 2**14  # of one example, beyond which a model is large
 # Points are shares of the way from the base to the model.
 EXAMPLES, TEXTS = (0.5,), (0.0, 0.5)  # where training examples are read; those with token labels
 QUERIES = (0.5, 1.0)  # where queries are
-SAMPLED = (
-    0.5,
-    0.0,
-    1.0,
-)  # where the sketch is fitted; the shares of its parts are set at the first
 MIDDLES, ALIKE = (0.5, 0.75, 0.875), 0.9  # the first whose outputs have this cosine stands for 0.5
 POINTS = (0.25, 0.5, 0.75)  # of `Path`, which reads examples and queries alike
 WARM = 2.5  # the least temperature of a classifier's residuals

@@ -114,8 +114,8 @@ def test_examples_are_read_at_the_middle_and_queries_from_there_on(far, seed):
 
     share = next(filter(is_alike, tuned.MIDDLES), tuned.MIDDLES[-1])
     assert (share > 0.5) == far
-    middle, start, end = (gradients(on_the_way(base, model, t), x) for t in (share, 0, 1))
-    dealt = [torch.cat([a[::3], b[1::3], c[2::3]]) for a, b, c in zip(middle, start, end)]
+    middle, end = (gradients(on_the_way(base, model, t), x) for t in (share, 1))
+    dealt = [torch.cat([a[::2], b[1::2]]) for a, b in zip(middle, end)]
     asked = [(a + b) / 2 for a, b in zip(middle, end)]
     residuals = 2 * (y - model(x).detach())
     expected = residuals * dense_sketch(dealt, middle, 128)(asked, middle) * residuals.T / len(x)

@@ -87,7 +87,7 @@ class Recommended(Explainer):
             recipe = sketches(problem, sources, origin)
         cost = f"about {recipe.passes:.0f} passes"
         self.history, engine = f"{recipe.words}; {cost}", Engine(problem, recipe.terms)
-        task = f"Scoring {len(recipe.terms)} terms ({cost} in all)"
+        task = f"Scoring ({cost} in all)"
         engine.store = engine.source = engine.stored(engine.embedding(alpha), task)
         return engine.knowing_rows()
 

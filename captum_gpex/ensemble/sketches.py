@@ -64,10 +64,10 @@ def _path(
     """Examples are read while they still teach, and queries once much is learnt."""
     early = tuned.TEXTS if isinstance(importance, PerToken) else tuned.EXAMPLES
     late, last = tuned.QUERIES, {**state_of(problem.network.model), **end}
-    used, line = sorted({*early, *late}), {1.0: end}
-    for t in {*used, *tuned.SAMPLED} - {1}:
-        line[t] = {**end, **between(base, last, middle if t == 0.5 else t)}
-    first, *others = (line[t] for t in tuned.SAMPLED)
+    used = sorted({*early, *late})
+    line = {t: {**end, **between(base, last, middle if t == 0.5 else t)} for t in used if t < 1}
+    line[1] = end
+    first, others = line[late[0]], [line[t] for t in used if t != late[0]]
     (term,) = fitted(problem, Sum([Shared(layers, among=others)], 1, first), importance)
     kernel = Sketch(layers).bind(problem)
     kernel.restore(term.kernel.state)
