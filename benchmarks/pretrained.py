@@ -89,7 +89,7 @@ SPECIAL = {
 CHANGED = {
     row: partial(changed, c) for row, c in (ABLATIONS | FOR_CLASSES | FOR_TOKENS | SPECIAL).items()
 }
-DELETION = "bert_lora", 14, (0.1,)  # the task, its queries and the fractions
+DELETION = "bert_lora", 50, (0.1,)  # the task, its queries and the fractions
 
 
 class Bench:
@@ -209,7 +209,7 @@ def deletion(benches, options):
 
 def draw(reports, seconds):
     """Accuracy against time, with a panel for each task."""
-    figure, axes = plt.subplots(2, -(-len(reports) // 2), figsize=(11, 6), layout="constrained")
+    figure, axes = plt.subplots(3, -(-len(reports) // 3), figsize=(11, 8), layout="constrained")
     marks = {}
     for panel, (name, report) in zip(axes.flat, reports.items()):
         marks["ceiling"] = panel.axhline(report.ceiling, color="grey", linestyle=":")
