@@ -44,7 +44,7 @@ def recommended(
             lack the new head. By default a tracker's first snapshot, the zero adapter of a PEFT
             model, or the local files that the model was loaded from.
         replicas: How many; by default 4 or 6 for a small model, and none for a large one. More
-            are slower and more accurate.
+            are slower, and mostly more accurate.
         **options: `loss_fn`, `batch_size`, `seed`, `memory_budget` and `distributed`; see
             `Explainer`, also for the other arguments.
     """
