@@ -281,7 +281,7 @@ def test_the_path_predicts_retraining_better_than_the_tangent_kernel():
         "tangent": cg.TargetDerivative(model, train),
     }
     report = cg.metrics.linear_datamodeling_score(
-        explainers, tune, train, (x[-40:], y[-40:]), subsets=80, seeds=(0,), show_progress=False
+        explainers, tune, train, (x[-40:], y[-40:]), subsets=200, seeds=(0,), show_progress=False
     )
     assert report.compare("path", "tangent")["lds"].low > 0
 
