@@ -66,7 +66,7 @@ def _path(
     late, last = tuned.QUERIES, {**state_of(problem.network.model), **end}
     used = sorted({*early, *late})
     line = {t: {**end, **between(base, last, middle if t == 0.5 else t)} for t in used if t < 1}
-    line[1] = end
+    line[1] = dict(end)
     first, others = line[late[0]], [line[t] for t in used if t != late[0]]
     (term,) = fitted(problem, Sum([Shared(layers, among=others)], 1, first), importance)
     kernel = Sketch(layers).bind(problem)
