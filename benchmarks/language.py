@@ -21,14 +21,13 @@ from benchmarks.fine_tuning import (
     FINE_TUNINGS,
     IGNORED,
     PYTHIA,
+    T5,
     collate,
     language_model,
     tokenized,
 )
 from benchmarks.measure import measure
 from benchmarks.tables import by_rows
-
-T5 = "google-t5/t5-small"
 
 
 def loop_error(model, rows):

@@ -95,8 +95,7 @@ class Engine:
 
     def block_size(self, k: int | None) -> int:
         """How many queries of the usual length the budget holds, each with `k` results."""
-        each = ranking.query_bytes(self.train, k)
-        each += sum(term.kernel.query_bytes() for term in self.terms)
+        each = ranking.query_bytes(self.train, k) + sum(t.kernel.query_bytes() for t in self.terms)
         return max(1, self.problem.budget.queries // each >> self.train.halvings[0])
 
     def blocks(

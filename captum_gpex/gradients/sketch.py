@@ -73,10 +73,7 @@ class Moments:
                 steps[name] = square**-0.5 if square else 0
                 other, factor = tied.get(name, (name, 1))
                 gain = (steps[other] * factor) ** 0.5
-                pair = (
-                    self._side(left, kept) * gain,
-                    self._side(right, kept),
-                )
+                pair = self._side(left, kept) * gain, self._side(right, kept)
             found[f"{name}:left"], found[f"{name}:right"] = pair
         return found
 
