@@ -27,6 +27,7 @@ PYTHIA = "EleutherAI/pythia-14m"
 DISTILGPT2 = "distilbert/distilgpt2"
 T5 = "google-t5/t5-small"
 RESNET, DEIT = "resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k"
+CONVNEXT = "convnext_atto.d2_in1k"
 VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 
@@ -267,7 +268,6 @@ FINE_TUNINGS = {
         partial(pictures, "kather"),
         *(400, partial(image_classifier, DEIT, 8, img_size=48), adamw(2e-4), 4, 20),
     ),
-    # Nothing was tuned on those below.
     "pythia_news": FineTuning(
         partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
         *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),
@@ -288,5 +288,30 @@ FINE_TUNINGS = {
             **{"target_modules": ["qkv"], "modules_to_save": ["head"]},
         ),
         *(adamw(2e-3), 4, 20),
+    ),
+    "vit": FineTuning(
+        partial(pictures, "kather"),
+        *(300, partial(image_classifier, VIT, 8, img_size=48), adamw(1e-4), 4, 15),
+        repeats=20,
+    ),
+    "convnext": FineTuning(
+        partial(pictures, "kather"),
+        *(300, partial(image_classifier, CONVNEXT, 8), adamw(2e-4), 4, 15),
+        repeats=20,
+    ),
+    "minilm": FineTuning(
+        partial(tokenized, MINILM, "agnews2", 16),
+        *(400, partial(classifier, MINILM), adamw(1e-4), 2),
+        repeats=20,
+    ),
+    "tissue_lora": FineTuning(
+        partial(pictures, "kather"),
+        400,
+        partial(
+            *(with_lora, partial(image_classifier, classes=8, img_size=48), VIT, None),
+            **{"target_modules": ["qkv", "fc2"], "modules_to_save": ["head"]},
+        ),
+        *(adamw(1e-3), 3, 16),
+        repeats=20,
     ),
 }

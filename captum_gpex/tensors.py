@@ -53,6 +53,11 @@ def far_mean(values: Tensor) -> Tensor:
     return mean * ((mean.abs() > 5 * deviation) & (deviation > 0))
 
 
+def spread_of(gram: Tensor) -> float:
+    """The usual size of the products between two rows, or failing that of any; never zero."""
+    return float(gram.triu(1).square().mean().sqrt() or gram.max()) or 1
+
+
 def size_of(tensor: Tensor) -> float:
     """The root mean square of its entries."""
     return float(at_least_single(tensor).square().mean().sqrt())

@@ -307,6 +307,47 @@ def test_a_classifier_scales_each_logit_on_the_path(adapter, monkeypatch):
     assert_close(found / found.norm(), expected / expected.norm())
 
 
+class Pooling(nn.Module):
+    """A classifier of sequences that tells padding by its zeros. One matrix is stored turned."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = hf.pytorch_utils.Conv1D(6, 4), nn.Linear(6, 3, bias=False)
+        self.first.bias.requires_grad_(False)
+        nn.init.normal_(self.first.weight)
+
+    def inputs(self, x):
+        real = F.normalize(x.any(2).to(x), 1)[..., None]
+        return (x * real).sum(1), (self.first(x).tanh() * real).sum(1)
+
+    def forward(self, x):
+        return self.head(self.inputs(x)[1])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_bypass_is_its_formula_and_splits_by_position(seed):
+    torch.manual_seed(seed)
+    model, x, y = Pooling().double(), torch.randn(20, 5, 4).double(), torch.arange(20) % 3
+    x *= (torch.arange(5) <= torch.arange(20)[:, None] % 5)[..., None]
+    explainer = cg.TargetDerivative(model, TensorDataset(x, y), kernel=Sketch(), batch_size=7)
+    found = explainer.breakdown((x[:4], y[:4]), torch.arange(20), by="layer")
+    state, parts = explainer._engine.terms[0].kernel.state, []
+    for side, inputs in zip(("first.weight:left", "head.weight:right"), model.inputs(x)):
+        inputs = (inputs - inputs.mean(0)).detach() @ state[side].T
+        parts.append(inputs / inputs.square().mean().sqrt() / 10**0.5)
+    inputs = F.pad(torch.cat(parts, 1), (0, 1), value=1)
+    covariance = inputs.T @ inputs
+    kernel = inputs @ (torch.eye(11) + 11 * covariance / covariance.trace()).inverse() @ inputs.T
+    residuals = F.one_hot(y) - model(x).detach().softmax(1)
+    expected = (kernel * (residuals @ residuals.T))[:4]
+    assert_close(found["(bypass)"] / found["(bypass)"].norm(), expected / expected.norm())
+    shares = explainer.breakdown((x[:4], y[:4]), [1])[:, 0]
+    assert_close(shares.sum(1), sum(found.values())[:, 1])
+    assert_close(shares[:, 2:], shares[:, 2:3].expand(-1, 3))  # padding gets the even rest alone
+    rivals = explainer.attribute(x[:4], target=0) - explainer.attribute(x[:4], target=2)
+    assert_close(explainer.attribute(x[:4], target=0, contrast=2), rivals)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
 def test_the_shortcut_is_its_formula_up_to_the_noise_of_its_codes(name, monkeypatch):
     monkeypatch.setattr("captum_gpex.kernels.shortcut._CODE", 2**13)

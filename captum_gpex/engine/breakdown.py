@@ -25,7 +25,7 @@ def by_layer(engine: Engine, queries: Queries, indices: Tensor) -> dict[str, Ten
     named = engine.problem.network.named
     sums: dict[str, Tensor] = defaultdict(partial(torch.zeros, indices.shape, dtype=torch.float64))
     for example, asked in _pairs(engine, queries, indices):
-        own = engine.embedding(alpha)(example)
+        own = engine.examples(example)
         for place, block in asked:
             for query, features in zip(block, own):
                 for name, factor in features.factors.items():

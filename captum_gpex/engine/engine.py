@@ -27,7 +27,7 @@ class Engine:
     """Fitted terms at work.
 
     Attributes:
-        store: The training features `ψ(x_i, α_i)`, kept as far as the budget goes.
+        store: The training features, kept as far as the budget goes.
         index: Their projections on disk, if there are any.
         source: What queries are scored against: the one or the other.
     """
@@ -35,7 +35,7 @@ class Engine:
     def __init__(self, problem: Problem, terms: Sequence[Term]) -> None:
         self.problem = problem.limited(sum(t.kernel.example_bytes() * t.depth for t in terms))
         self.terms, self.train, self.dtype = tuple(terms), self.problem.train, problem.dtype
-        self.store = self.stored(self.embedding(alpha), "Scoring")
+        self.store = self.stored(self.examples, "Scoring")
         self.source: Iterable[Chunk] = self.store
         self.index: Index | None = None
         self.by_head: dict[int, Store] = {}  # unit features, for `neighbors`
@@ -60,9 +60,14 @@ class Engine:
         self.store.adopt(old.store, positions, [ratio**t.importance.is_mean for t in self.terms])
         return self
 
+    @property
+    def examples(self) -> Callable[[Batch], Block]:
+        """A function from a batch to its training features `ψ(x_i, α_i)` under each term."""
+        return partial(embed, self.problem, self.terms, alpha, asking=False)
+
     def embedding(self, direction: Direction) -> Callable[[Batch], Block]:
-        """A function from a batch to `ψ(x, direction)` under each term."""
-        return partial(embed, self.problem, self.terms, direction)
+        """A function from a batch of queries to `ψ(x, direction)` under each term."""
+        return partial(embed, self.problem, self.terms, direction, asking=True)
 
     def stored(self, embedding: Callable[[Batch], Block], task: str) -> Store:
         """An embedding of the training set."""
@@ -166,9 +171,9 @@ class Engine:
 
     def exactly(self, block: Block, positions: Tensor) -> Chunks:
         """`products` with the examples at these positions, computed anew."""
-        batches, embedding = self.train.batches(positions, "Rescoring"), self.embedding(alpha)
+        batches = self.train.batches(positions, "Rescoring")
         return self.products(
-            block, ((self.train.positions(b.indices), embedding(b)) for b in batches)
+            block, ((self.train.positions(b.indices), self.examples(b)) for b in batches)
         )
 
     def own(self, batch: Batch) -> Tensor:

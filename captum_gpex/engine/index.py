@@ -186,7 +186,7 @@ class Index:
                 if self.autocast
                 else nullcontext()
             ):
-                block = embed(self.problem, self.terms, alpha, batch, keep=False)
+                block = embed(self.problem, self.terms, alpha, batch, asking=False, keep=False)
             rows = self.rows.of(block, "examples")
             if not sum(features.scale.sum() for features in rows).isfinite():  # type: ignore[union-attr]
                 require_finite_features(block, batch.indices, batch.role)

@@ -15,7 +15,7 @@ from ..gradients.projection import Side, is_table, kept_shape, projected
 from ..kernels import Kernel
 from ..tensors import seeded, wide
 from .engine import Engine
-from .term import Block, alpha
+from .term import Block
 
 _EXAMPLES, _QUERIES = 24, 8  # in the samples to which a projection is fitted
 _TASK = "Fitting the projection"
@@ -49,7 +49,7 @@ def fit_projection(engine: Engine, rank: int) -> Fitted:
 
     def blocks(positions: Tensor, size: int = 2**62) -> Iterator[Block]:
         batches = train.sized(size).batches(positions, _TASK)
-        return map(engine.embedding(alpha), batches if any(sides) else ())
+        return map(engine.examples, batches if any(sides) else ())
 
     sample = train.spread(2 * _EXAMPLES)
     for block in blocks(sample[::2]):
@@ -157,7 +157,7 @@ class Rows:
 
 def usual_error(engine: Engine, rows: Rows) -> float:
     """That of a candidate's estimate on a sample, relative to the lengths of the two rows."""
-    train, embedding, errors = engine.train, engine.embedding(alpha), [torch.zeros(1)]
+    train, embedding, errors = engine.train, engine.examples, [torch.zeros(1)]
     sample = train.spread(_EXAMPLES + _QUERIES // 2)
     asked, examples = sample.flip(0).tensor_split([min(_QUERIES // 2, len(sample) // 2)])
     batches = train.sized(engine.block_size(1)).batches(asked, _TASK)

@@ -179,7 +179,12 @@ def visit[T](
 
 
 def embed(
-    problem: Problem, terms: Sequence[Term], direction: Direction, batch: Batch, keep: bool = True
+    problem: Problem,
+    terms: Sequence[Term],
+    direction: Direction,
+    batch: Batch,
+    asking: bool,
+    keep: bool = True,
 ) -> Block:
     """`ψ(x, direction)` under each term, and if `keep` in the form to keep."""
 
@@ -187,4 +192,4 @@ def embed(
         features = trace.features(direction(at)) * at.share
         return features.compact() if keep else features
 
-    return visit(problem, terms, batch, work, Features.plus, direction is not alpha)
+    return visit(problem, terms, batch, work, Features.plus, asking)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import tuned
 from ..curvature.decay import weight_decay
 from ..curvature.spread import relative_scales
-from ..engine import Engine, Term, alpha, fitted
+from ..engine import Engine, Term, fitted
 from ..gradients import normalised
 from ..kernels import NTK, Influence, Kernel
 from ..kernels.base import Sum
@@ -48,7 +48,7 @@ def influence_functions(problem: Problem, sources: Sources, origin: Origin) -> R
     engine = Engine(problem, terms)
     queries = engine.embedding(lambda at: normalised(at.term.importance.slope(at))[0])
     solvers = [term.kernel.precondition for term in terms]
-    scales = relative_scales(engine.train, queries, engine.embedding(alpha), solvers)
+    scales = relative_scales(engine.train, queries, engine.examples, solvers)
     terms = [replace(t, scale=t.scale * s) for t, s in zip(terms, scales)]
     return Recipe(terms, ensemble.summary, ensemble.passes)
 

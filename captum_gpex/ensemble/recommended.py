@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..engine import Engine, alpha
+from ..engine import Engine
 from ..errors import InputError
 from ..explainers.base import Explainer
 from ..problem import Base, Checkpoints, Problem, integer, list_checkpoints
@@ -88,7 +88,7 @@ class Recommended(Explainer):
         cost = f"about {recipe.passes:.0f} passes"
         self.history, engine = f"{recipe.words}; {cost}", Engine(problem, recipe.terms)
         task = f"Scoring ({cost} in all)"
-        engine.store = engine.source = engine.stored(engine.embedding(alpha), task)
+        engine.store = engine.source = engine.stored(engine.examples, task)
         return engine.knowing_rows()
 
     def _updated(self, old: Engine, new: Engine, places: Tensor) -> Engine:

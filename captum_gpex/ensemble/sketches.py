@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from .. import tuned
 from ..engine import Importance, Term, fitted
 from ..kernels import Sketch
 from ..kernels.base import Sum
-from ..kernels.path import Shared, between, trained_names
+from ..kernels.path import between, trained_names
 from ..kernels.sketch import SHORTCUT
 from ..problem import Origin, Problem, Weights, state_of
 from .history import History, spaced
@@ -67,12 +68,11 @@ def _path(
     used = sorted({*early, *late})
     line = {t: {**end, **between(base, last, middle if t == 0.5 else t)} for t in used if t < 1}
     line[1] = dict(end)
-    first, others = line[late[0]], [line[t] for t in used if t != late[0]]
-    (term,) = fitted(problem, Sum([Shared(layers, among=others)], 1, first), importance)
-    kernel = Sketch(layers).bind(problem)
-    kernel.restore(term.kernel.state)
+    first, *others = (problem.at(line[t]) for t in sorted(used, key=lambda t: t != late[0]))
+    kernel: Any = Sketch(layers).bind(first)
+    kernel.restore(kernel.fit(*others))
     points = [(line[t], (t in early) / len(early), (t in late) / len(late)) for t in used]
-    return Term(kernel, importance).along(problem, points)
+    return Term(kernel.rebound(problem), importance).along(problem, points)
 
 
 def _importance(problem: Problem, adapter: bool) -> Importance:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -53,18 +52,6 @@ class Path(Kernel):
 
     def __repr__(self) -> str:
         return f"Path(points={self.points})"
-
-
-class Shared(Sketch):
-    """A `Sketch` that is fitted at the weights `among` too, so that one space serves them all."""
-
-    def __init__(self, layers: Sequence[Layer] | None, among: Sequence[Weights]) -> None:
-        super().__init__(layers)
-        self.among = among
-
-    def _samplers(self) -> list[Any]:
-        root = self.context.origin or self.context
-        return [self, *(self.rebound(root.at(weights)) for weights in self.among)]
 
 
 def trained_names(problem: Problem, origin: Origin) -> list[str]:

@@ -22,15 +22,20 @@ _CODE, _PRIME = 128, 2**31 - 1
 _FAR = 256  # tokens, beyond which weights would fall to the slow denormal numbers
 
 
+def token_ids(batch: Batch) -> Tensor | None:
+    """The model's main input, (examples, positions), if that is text."""
+    ids = batch.keywords.get("input_ids", next(iter(batch.inputs), None))
+    is_text = isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point()
+    return ids if is_text else None
+
+
 def tokens_of(network: Network, batch: Batch) -> Tensor | None:
-    """What a model that generates text reads, (examples, positions), if that is text.
+    """The `token_ids` of a model that generates text.
 
     None too if its loss is of an unknown form, whose direction names no token.
     """
-    ids = batch.keywords.get("input_ids", next(iter(batch.inputs), None))
-    is_text = isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point()
     opaque = network.readout is not None and network.readout.opaque
-    return ids if is_text and network.generates and not opaque else None
+    return token_ids(batch) if network.generates and not opaque else None
 
 
 class Shortcut:

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import tuned
-from ..errors import InputError
-from ..gradients import Dense, Features, Jacobian, Trace, normalised
-from ..gradients.graph import Graph, Plan
+from ..gradients import Dense, Features, Outer, Trace, normalised
 from ..gradients.sketch import Moments, sketched
 from ..problem import Batch, Layer, Problem, integer
-from ..tensors import at_least_single, product, rows
-from .adapters import redrawn
+from ..tensors import at_least_single, product, rows, spread_of
+from . import bypass
 from .base import Kernel, State, Traced
-from .shortcut import Shortcut, tokens_of
+from .bypass import BYPASS
+from .shortcut import Shortcut, token_ids, tokens_of
 from .tangent import NTK
+from .untied import Untied
 
 SCALES, SHORTCUT = "(scales)", "(shortcut)"  # the imagined layers
+_UNIT = "unit"  # the factor on all features
 _TASK = "Fitting the sketch"
-_POSITIONAL = re.compile(r"posit|pos_|wpe|token_type|relative")
 
 
 class Sketch(Traced):
@@ -34,7 +33,8 @@ class Sketch(Traced):
 
     Position tables and a vocabulary head have weight zero, and so have the biases and norms of a
     large model. A LoRA adapter counts its frozen matrix too, for its other random starts. A
-    classifier gets an imagined layer that scales each logit. A language model gets a `Shortcut`,
+    classifier gets two imagined layers: a scale on each logit, and a bypass from each layer's
+    input. A language model gets a `Shortcut`,
     and its gradients are brought to the length of their directions, so that its features scale with
     a direction but do not add. In other models the few directions that many examples share are
     damped.
@@ -45,7 +45,7 @@ class Sketch(Traced):
             that an example takes about 2¹⁸.
     """
 
-    jacobian: _Untied
+    jacobian: Untied
     fits_data = True
 
     def __init__(
@@ -57,7 +57,7 @@ class Sketch(Traced):
     def bind(self, problem: Problem) -> Kernel:
         bound: Any = super().bind(problem)
         bound.tangent = self.tangent.bind(problem)
-        bound.jacobian = _Untied(problem, list(bound.tangent.jacobian.parameters))
+        bound.jacobian = Untied(problem, list(bound.tangent.jacobian.parameters))
         usual, (least, most) = math.isqrt(tuned.WIDTH // len(bound.jacobian.shapes)), tuned.RANKS
         bound.rank = self.rank or min(max(usual, least), most)
         return bound
@@ -67,13 +67,14 @@ class Sketch(Traced):
         other.jacobian.plans = self.jacobian.plans  # each takes two backward passes to prove
         return other
 
-    def fit(self) -> State:
+    def fit(self, *among: Problem) -> State:
+        """With `among`, the sample is dealt out to their weights too: one space serves them all."""
         problem, jacobian, self.state = self.context, self.jacobian, {}
         train, probe = problem.limited(self._gradient_bytes).train, problem.probe
         moments = Moments(jacobian.shapes, jacobian.tables, jacobian.like)
         reads = tokens_of(problem.network, probe.batch) is not None and jacobian.width > 0
         counts = jacobian.like.new_zeros(2, jacobian.width if reads else 0)
-        sample, samplers = train.spread(tuned.SAMPLE), self._samplers()
+        sample, samplers = train.spread(tuned.SAMPLE), list[Any]([self, *map(self.rebound, among)])
         for place, each in enumerate(samplers):
             for batch in train.batches(train.own(sample[place :: len(samplers)]), _TASK):
                 with each.jacobian.trace(batch) as trace:
@@ -81,7 +82,8 @@ class Sketch(Traced):
                     counts += self._shortcut(batch, trace, v).counts() if reads else 0
         self.state = moments.sides(self.rank or 0, train.total, jacobian.redrawn)
         if problem.objective.link and probe.outputs.ndim <= 2:
-            self.state[SCALES] = jacobian.like.new_ones(1)
+            with self.trace(probe.batch) as trace:
+                self.state |= bypass.unfitted(trace) | {SCALES: jacobian.like.new_ones(1)}
         if jacobian.tables or not reads:
             batches = train.batches(train.spread(tuned.SAMPLE // 2), _TASK)
             margins = Features.concatenate([*map(self._margins, batches)])
@@ -94,7 +96,7 @@ class Sketch(Traced):
             split: Any = trace.by_position
 
             def features(v: Tensor) -> Features:
-                found = sketched(trace.features(v), self.state)
+                found = self._sketched(trace.features(v), v)
                 if SCALES not in self.state:
                     return found
                 logits = rows(at_least_single(trace.outputs))
@@ -104,7 +106,7 @@ class Sketch(Traced):
                 return Features({**found.factors, SCALES: Dense(slopes)}, found.scale)
 
             def by_position(v: Tensor, lengths: Sequence[int]) -> list[Features]:
-                return [sketched(part, self.state) for part in split(v, lengths)]
+                return [self._sketched(part, v, True) for part in split(v, lengths)]
 
             plain = Trace(trace.outputs, features, by_position)
             yield self._with_shortcut(batch, plain) if SHORTCUT in self.state else plain
@@ -125,9 +127,9 @@ class Sketch(Traced):
     def settings(self) -> dict[str, Any]:
         return {"layers": self.tangent.settings()["layers"], "rank": self.rank}
 
-    def _samplers(self) -> list[Any]:
-        """The bound copies among which the sample is dealt out."""
-        return [self]
+    def _sketched(self, gradients: Features, v: Tensor, by_position: bool = False) -> Features:
+        found = sketched(gradients, self.state) * self.state.get(_UNIT, 1)
+        return bypass.added(found, normalised(v)[0], self.state, by_position)
 
     @cached_property
     def _gradient_bytes(self) -> int:
@@ -177,19 +179,19 @@ class Sketch(Traced):
         def part(names: set[str]) -> Features:
             return Features({n: f for n, f in sample.factors.items() if n in names}, sample.scale)
 
-        def spread(gram: Tensor) -> float:
-            return float(gram.triu(1).square().mean().sqrt() or gram.max()) or 1
-
         tables = self.jacobian.tables
         others = set(self.jacobian.shapes) - tables
         looked_up, rest, scale = (f.inner(f) for f in map(part, (tables, others, {SCALES})))
         share = tuned.TABLE_SHARE * (float(rest.trace()) or 1) / (float(looked_up.trace()) or 1)
-        whole = spread(rest + share * looked_up)
-        gains = dict.fromkeys(others, 1 / whole) | dict.fromkeys(tables, share / whole)
-        gains[SCALES] = tuned.SCALE_SHARE / spread(scale)
-        keys = {f"{name}:right": name for name in tables | others} | {SCALES: SCALES}
-        state = {k: v * gains[keys[k]] ** 0.5 if k in keys else v for k, v in self.state.items()}
-        return state | (_common(part(others) * whole**-0.5) if damped else {})
+        whole = spread_of(rest + share * looked_up)
+        state = self.state | {f"{n}:right": self.state[f"{n}:right"] * share**0.5 for n in tables}
+        if SCALES in state:
+            state[SCALES] = state[SCALES] * (whole * tuned.SCALE_SHARE / spread_of(scale)) ** 0.5
+        if isinstance(imagined := sample.factors.get(BYPASS), Outer):
+            is_text = token_ids(self.context.probe.batch) is not None
+            state |= bypass.fitted(imagined, state, whole * tuned.BYPASS_SHARES[is_text])
+        state[_UNIT] = sample.scale.new_tensor(whole**-0.5)
+        return state | (_common(part(others)) if damped else {})
 
     def __repr__(self) -> str:
         return f"Sketch(rank={self.rank})"
@@ -202,35 +204,3 @@ def _common(sample: Features) -> State:
     common = sample.combine(weights.T[-tuned.COMMON :])
     dense = {f"{name}:common": factor.dense() for name, factor in common.factors.items()}
     return {key: values * common.scale[:, None, None].to(values) for key, values in dense.items()}
-
-
-class _Untied(Jacobian):
-    """By those of the parameters that have weight. A table counts where it is looked up alone."""
-
-    def __init__(self, problem: Problem, names: list[str]) -> None:
-        network = problem.network
-        self.width = 0  # of the outputs at each position, if there are any
-        with suppress(InputError):  # the model may return its loss alone
-            outputs = network.prediction(problem.probe.outputs)
-            self.width = outputs.shape[2] if outputs.ndim == 3 else 0
-        named = {name: network.named[name] for name in names}
-        embeddings = {id(m.weight) for m in network.model.modules() if isinstance(m, nn.Embedding)}
-        tall = {name for name, p in named.items() if p.ndim and len(p) > tuned.VOCABULARY}
-        lookups = {name for name, p in named.items() if id(p) in embeddings}
-        # A leading axis of one before two others marks a class token or learnt positions.
-        vectors = {n for n, p in named.items() if p.ndim < 2 or (p.ndim == 3 and len(p) == 1)}
-        zero = {name for name in lookups if _POSITIONAL.search(name)}
-        zero |= {name for name in tall - lookups if len(named[name]) == self.width}
-        sizes = [sum(named[n].numel() for n in group) for group in (vectors, set(names) - lookups)]
-        zero |= vectors if sizes[0] < tuned.VECTOR_SHARE * sizes[1] else set()
-        names = [name for name in names if name not in zero] or names
-        self.redrawn = {k: v for k, v in redrawn(network, names) if k not in names}
-        super().__init__(network, [*names, *self.redrawn])
-        self.tables = tall & lookups & set(self.parameters)
-
-    def _plan(self, graph: Graph) -> Plan:
-        plan = dict(super()._plan(graph))
-        for name in self.tables & set(plan):
-            looked_up = [u for u in plan[name] or () if graph.kinds[u.node].startswith("Embedding")]
-            plan[name] = looked_up or plan[name]
-        return plan
