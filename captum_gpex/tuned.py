@@ -29,9 +29,10 @@ OUTPUTS = 2**14  # of one example, beyond which a model is large
 
 # A fine-tuned or large model.
 # Points are shares of the way from the base to the model.
-EXAMPLES, TEXTS = (0.5,), (0.0, 0.5)  # where training examples are read; those with token labels
-QUERIES = (0.5, 1.0)  # where queries are
-MIDDLES, ALIKE = (0.5, 0.75, 0.875), 0.9  # the first whose outputs have this cosine stands for 0.5
+MIDDLE = 0.5  # stands for the first of `MIDDLES` whose outputs have the cosine `ALIKE`
+EXAMPLES, TEXTS = (MIDDLE,), (0.0, MIDDLE)  # where examples are read; those with token labels
+QUERIES = (MIDDLE, 1.0)  # where queries are
+MIDDLES, ALIKE = (0.5, 0.75, 0.875), 0.9
 POINTS = (0.25, 0.5, 0.75)  # of `Path`, which reads examples and queries alike
 WARM = 2.5  # the least temperature of a classifier's residuals
 ADAPTER = 0.1  # of the parameters; a model that trained fewer has its residuals taken at the middle
@@ -47,10 +48,15 @@ VOCABULARY = 1024  # rows, beyond which an embedding is a table and a layer over
 VECTOR_SHARE = 0.01  # of the parameters, below which biases and norms have weight zero
 TABLE_SHARE = 0.1  # the tables' squared length, relative to that of all other layers
 SCALE_SHARE = 1.0  # the spread of the scales' products, relative to that of the parameters'
-BYPASS_SHARES = (2.0, 0.3)  # the same for the bypass; the second where the inputs are tokens
 COMMON, RIDGE = 16, 5.0  # directions that are damped; by this many mean squared lengths
 SHORTCUT_SHARE = 1.5  # the squared length of a rare token's shortcut, relative to its gradient's
 DECAY, BIAS = 0.9, 0.35  # in the shortcut: a token's weight, for each step back; its constant input
+
+# A classifier's linear probe.
+PROBED = 256  # examples to which it is fitted
+PROBE_SHARES = (2.0, 0.4)  # its spread, relative to the sketch's; the second if it reads tokens
+PROBE_RIDGE, PROBE_BIAS = 3.0, 0.3  # in units of an example's length; its constant input
+PROBE_RATE = 0.23  # the sum of its steps, over the root of the number of classes
 
 # Replicas.
 STEPS, EPOCHS = 300, 20  # a run of length 1 ends at the nearer of the two limits

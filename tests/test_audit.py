@@ -17,8 +17,8 @@ import captum_gpex as cg
 from captum_gpex.ensemble.plan import Sources
 from captum_gpex.errors import BudgetError, InputError, NumericalError
 from captum_gpex.jobs import evidence, noise
-from captum_gpex.jobs.layer_inputs import LayerInputs
 from captum_gpex.jobs.process import Embedding, LeaveOneOut, Shelf
+from captum_gpex.kernels.layer_inputs import LayerInputs
 from captum_gpex.problem import Budget
 
 

@@ -12,14 +12,15 @@ from families import build, padded
 from oracle import assert_close, jacobians, singles
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, TensorDataset
 
 import captum_gpex as cg
 from captum_gpex import tuned
 from captum_gpex.errors import InputError
 from captum_gpex.kernels import Path, Sketch
 from captum_gpex.kernels.adapters import redrawn
-from captum_gpex.problem import Network
+from captum_gpex.problem import Network, TrainSet
 
 
 @pytest.fixture(autouse=True)
@@ -307,45 +308,70 @@ def test_a_classifier_scales_each_logit_on_the_path(adapter, monkeypatch):
     assert_close(found / found.norm(), expected / expected.norm())
 
 
-class Pooling(nn.Module):
-    """A classifier of sequences that tells padding by its zeros. One matrix is stored turned."""
-
-    def __init__(self):
-        super().__init__()
-        self.first, self.head = hf.pytorch_utils.Conv1D(6, 4), nn.Linear(6, 3, bias=False)
-        self.first.bias.requires_grad_(False)
-        nn.init.normal_(self.first.weight)
-
-    def inputs(self, x):
-        real = F.normalize(x.any(2).to(x), 1)[..., None]
-        return (x * real).sum(1), (self.first(x).tanh() * real).sum(1)
-
-    def forward(self, x):
-        return self.head(self.inputs(x)[1])
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_bypass_is_its_formula_and_splits_by_position(seed):
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize("probed", [12, 256])
+def test_the_linear_probe_is_a_head_trained_on_the_base(probed, sigmoid, seed, monkeypatch):
+    monkeypatch.setattr(tuned, "PROBED", probed)
     torch.manual_seed(seed)
-    model, x, y = Pooling().double(), torch.randn(20, 5, 4).double(), torch.arange(20) % 3
-    x *= (torch.arange(5) <= torch.arange(20)[:, None] % 5)[..., None]
-    explainer = cg.TargetDerivative(model, TensorDataset(x, y), kernel=Sketch(), batch_size=7)
-    found = explainer.breakdown((x[:4], y[:4]), torch.arange(20), by="layer")
-    state, parts = explainer._engine.terms[0].kernel.state, []
-    for side, inputs in zip(("first.weight:left", "head.weight:right"), model.inputs(x)):
-        inputs = (inputs - inputs.mean(0)).detach() @ state[side].T
-        parts.append(inputs / inputs.square().mean().sqrt() / 10**0.5)
-    inputs = F.pad(torch.cat(parts, 1), (0, 1), value=1)
-    covariance = inputs.T @ inputs
-    kernel = inputs @ (torch.eye(11) + 11 * covariance / covariance.trace()).inverse() @ inputs.T
-    residuals = F.one_hot(y) - model(x).detach().softmax(1)
-    expected = (kernel * (residuals @ residuals.T))[:4]
-    assert_close(found["(bypass)"] / found["(bypass)"].norm(), expected / expected.norm())
-    shares = explainer.breakdown((x[:4], y[:4]), [1])[:, 0]
-    assert_close(shares.sum(1), sum(found.values())[:, 1])
-    assert_close(shares[:, 2:], shares[:, 2:3].expand(-1, 3))  # padding gets the even rest alone
-    rivals = explainer.attribute(x[:4], target=0) - explainer.attribute(x[:4], target=2)
-    assert_close(explainer.attribute(x[:4], target=0, contrast=2), rivals)
+    base = nn.Sequential(nn.Linear(14, 16), nn.Tanh(), nn.Linear(16, 3)).double()
+    x, y, model = torch.randn(24, 14).double(), torch.randint(3, (24,)), nudged(base)
+    y = (torch.rand(24, 3) < 0.4).double() if sigmoid else y
+    loss = (
+        nn.BCEWithLogitsLoss(reduction="sum") if sigmoid else nn.CrossEntropyLoss(reduction="sum")
+    )
+    train = TensorDataset(x[:20], y[:20])
+    explainer = cg.recommended(model, train, base=base, loss_fn=loss, batch_size=7)
+    found = explainer.breakdown((x[20:], y[20:]), torch.arange(20), by="layer")["(linear probe)"]
+
+    own = TrainSet(train).spread(probed)
+    layers = [layer - layer[own].mean(0) for layer in (x, base[:2](x).detach())]
+    inputs = F.normalize(torch.cat([layer / layer[own].norm() for layer in layers], 1))
+    inputs = F.pad(inputs, (0, 1), value=tuned.PROBE_BIAS)
+    head = torch.zeros(31, 3).double().requires_grad_()
+    descent = torch.optim.SGD([head], tuned.PROBE_RATE * (2 if sigmoid else 3) ** 0.5 / 30)
+    for _ in range(30):
+        descent.zero_grad()
+        loss(inputs[own] @ head, y[own]).backward()
+        descent.step()
+
+    def residual(logits):
+        return -torch.func.grad(loss)(logits.detach(), y)
+
+    span = inputs[own].pinverse() @ inputs[own]
+    kernel = (
+        inputs @ span @ (torch.eye(31) + inputs[own].T @ inputs[own] / tuned.PROBE_RIDGE).inverse()
+    )
+    probe, final = residual(inputs @ head), residual(model(x))
+    asked = final if sigmoid else F.normalize(probe, torch.inf) * final.abs().amax(1, keepdim=True)
+    expected = (kernel @ inputs.T * (asked @ probe.T))[20:, :20]
+    assert_close(found / found.norm(), expected / expected.norm(), 1e-4)
+
+
+def test_a_probe_without_a_base_leaves_the_models_outputs_alone(monkeypatch):
+    monkeypatch.setattr("captum_gpex.tuned.PARAMETERS", 0)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+    x, y = torch.randn(20, 4), torch.arange(20) % 3
+    explainer = cg.recommended(model, TensorDataset(x, y))
+    assert_close(explainer.attribute(x), explainer.attribute(x, target=model(x).argmax(1)))
+    assert "no base was found, and a linear probe" in repr(explainer)
+
+
+def test_padding_that_no_mask_names_does_not_reach_the_scores():
+    class Pooling(nn.Sequential):
+        def forward(self, x):
+            return self[1]((self[0](x).tanh() * F.normalize(x.any(2).to(x), 1)[..., None]).sum(1))
+
+    def collate(rows):
+        x, y = zip(*rows)
+        return pad_sequence(x, batch_first=True), torch.tensor(y)
+
+    torch.manual_seed(0)
+    model = nudged(base := Pooling(nn.Linear(4, 6), nn.Linear(6, 3)))
+    rows = [(torch.randn(1 + i % 7, 4), i % 3) for i in range(20)]
+    explainer = cg.recommended(model, DataLoader(rows, collate_fn=collate), base=base)
+    assert_close(explainer.influence(collate(rows[:7]))[:1], explainer.influence(collate(rows[:1])))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])

@@ -168,11 +168,14 @@ def visit[T](
         own.extend([] if own else [problem.network(batch)])
         return problem, own[0]
 
+    def is_own(kernel: Kernel) -> bool:
+        return kernel.shows_network and not kernel.context.network.weights
+
     passes = [(kernel, share, term) for term in terms for kernel, share in term.sides(asking)]
     # A pass at the model's own weights goes first, since it gives `final` for free.
-    for kernel, share, term in sorted(passes, key=lambda p: bool(p[0].context.network.weights)):
+    for kernel, share, term in sorted(passes, key=lambda p: not is_own(p[0])):
         with kernel.trace(batch) as trace:
-            own.extend([] if kernel.context.network.weights else [trace.outputs])
+            own.extend([trace.outputs] if is_own(kernel) else [])
             result = work(Site(term, share, kernel.context, batch, trace.outputs, final), trace)
         found[term] = join(found[term], result) if term in found else result
     return [found[term] for term in terms]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from .. import tuned
 from ..engine import Importance, Term, fitted
+from ..errors import InputError
 from ..kernels import Sketch
 from ..kernels.base import Sum
+from ..kernels.layer_inputs import LayerInputs
+from ..kernels.linear_probe import LinearProbe
 from ..kernels.path import between, trained_names
-from ..kernels.sketch import SHORTCUT
+from ..kernels.shortcut import token_ids
+from ..kernels.sketch import SCALES, SHORTCUT
 from ..problem import Origin, Problem, Weights, state_of
 from .history import History, spaced
 from .plan import Recipe, Sources, size
@@ -21,7 +26,7 @@ from .residuals import Even, PerToken, Remaining, Residual, averages_tokens, tok
 def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     """A term for the path from the base to the model, and to each replica.
 
-    Without a base, a term at each set of weights.
+    Without a base, a term at each set of weights. A classifier gets a linear probe too.
     """
     names = trained_names(problem, origin)
     layers = None if names == problem.network.parameter_names() else names
@@ -30,7 +35,7 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     start, saved = (origin.changed, ()) if origin.changed else sources.earlier(problem)
     replicas, passes = _replicas(problem, names, start, bool(origin.changed), sources.replicas or 0)
     if origin.changed:
-        middle = 0.5 if isinstance(importance, PerToken) else _middle(problem, start)
+        middle = tuned.MIDDLE if isinstance(importance, PerToken) else _middle(problem, start)
         terms = [_path(problem, layers, importance, start, end, middle) for end in ({}, *replicas)]
         shares = [len(replicas) or 1] + [1] * len(replicas)  # the model counts as they all do
         terms = [replace(t, scale=share / sum(shares)) for t, share in zip(terms, shares)]
@@ -42,9 +47,12 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
         where = f"at the final and {len(earlier)} saved weights, since no base was found"
     if SHORTCUT in terms[0].kernel.state:
         terms = [replace(t, importance=Even()) for t in terms]
+    passes += sum(len(t.sides(asking=False)) for t in terms) + 1
+    if SCALES in terms[0].kernel.state and (probe := _probe(problem, origin.changed)):
+        terms, where = [*terms, *probe], f"{where}, and a linear probe"
     which = f"the {len(names)} tensors that fine-tuning changed" if layers else "all"
     words = f"{terms[0].kernel!r} {where}; {len(replicas)} replicas; layers={which}"
-    return Recipe(terms, words, passes + sum(len(t.sides(asking=False)) for t in terms) + 1)
+    return Recipe(terms, words, passes)
 
 
 def _middle(problem: Problem, base: Weights) -> float:
@@ -66,7 +74,8 @@ def _path(
     early = tuned.TEXTS if isinstance(importance, PerToken) else tuned.EXAMPLES
     late, last = tuned.QUERIES, {**state_of(problem.network.model), **end}
     used = sorted({*early, *late})
-    line = {t: {**end, **between(base, last, middle if t == 0.5 else t)} for t in used if t < 1}
+    shares = {t: middle if t == tuned.MIDDLE else t for t in used if t < 1}
+    line = {t: {**end, **between(base, last, share)} for t, share in shares.items()}
     line[1] = dict(end)
     first, *others = (problem.at(line[t]) for t in sorted(used, key=lambda t: t != late[0]))
     kernel: Any = Sketch(layers).bind(first)
@@ -75,13 +84,25 @@ def _path(
     return Term(kernel.rebound(problem), importance).along(problem, points)
 
 
+def _probe(problem: Problem, base: Weights) -> Sequence[Term]:
+    """A classifier's linear probe, unless its layers' inputs cannot be told apart by example."""
+    try:
+        inputs, logits = LayerInputs(problem), problem.network.prediction(problem.probe.outputs)
+    except InputError:  # the model has no layers
+        return ()
+    if not inputs.together or logits.shape != problem.probe.outputs.shape:
+        return ()
+    share = tuned.PROBE_SHARES[token_ids(problem.probe.batch) is not None]
+    return fitted(problem, Sum([LinearProbe(inputs.layout)], share, base), Residual(1, None))
+
+
 def _importance(problem: Problem, adapter: bool) -> Importance:
     """An adapter memorises little, so its residuals at the middle do, and save a forward pass."""
     if token_counts(problem, problem.probe.batch) is not None:
         return PerToken(averages_tokens(problem))
     if not problem.objective.link:
         return Residual(1, None) if adapter else Remaining(1, None)
-    warm = max(problem.temperature("auto", problem.train.spread(128)), tuned.WARM)
+    warm = max(problem.temperature("auto", problem.train.spread(32)), tuned.WARM)
     return Residual(tuned.MIDDLE_WARMTH * warm, None) if adapter else Remaining(warm, None)
 
 

@@ -14,14 +14,15 @@ from ..ensemble.history import History, noise_like
 from ..ensemble.plan import Sources, size
 from ..ensemble.replicas import Replicas
 from ..errors import InputError
+from ..kernels.layer_inputs import LayerInputs
 from ..problem import Batch, Origin, Problem, Weights, mask_of, state_of
 from ..tensors import seeded
 from ..tracking.checks import check_tracker
 from ..tuned import PARAMETERS, Schedule
 from . import noise
 from .labels import Units, kind_of, units_of
-from .layer_inputs import LayerInputs, Textures, Words, reads_words
 from .process import CHUNK, Embedding, LeaveOneOut, Shelf
+from .views import Textures, Words, reads_words
 
 INDUCING = 2048  # units
 FINAL = 0.5  # the weight of the model's own outputs, beside 1 for those that never saw the label

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.layer_inputs import standardisation
 from ..posterior import LowRankPosterior
 from ..problem import Budget
 from ..tensors import product, wide
@@ -28,20 +29,14 @@ class Embedding:
     Args:
         inducing: Their layers' inputs end to end. They are overwritten.
         widths: Of the layers.
-        bags: For each, whether it says which tokens occur. The rarer a token, the more it counts.
+        bags: For each, whether it says which tokens occur.
 
     Attributes:
         root: The inducing units' features: the Cholesky factor of their kernel matrix.
     """
 
     def __init__(self, inducing: Tensor, widths: list[int], bags: list[bool]) -> None:
-        self.mean, scales = inducing.mean(0), []
-        for layer, bag in zip(inducing.split(widths, 1), bags):
-            weights = (len(layer) / (1 + layer.sum(0))).log() if bag else torch.ones_like(layer[0])
-            spread = layer.var(0, correction=0) @ weights.square()
-            varies = spread > 1e-10 * layer[0].square().sum()  # by more than rounding
-            scales.append(torch.where(varies, spread.rsqrt(), 0) * weights)
-        self.scale = torch.cat(scales)
+        self.mean, self.scale = standardisation(inducing, widths, bags)
         self.inducing = self._directions(inducing)
         gram = wide(self._kernel(self.inducing)).fill_diagonal_(1 + _JITTER)
         self.root = torch.linalg.cholesky(gram).to(inducing)

@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 
 from .. import tuned
-from ..gradients import Dense, Features, Outer, Trace, normalised
+from ..gradients import Dense, Features, Trace, normalised
 from ..gradients.sketch import Moments, sketched
 from ..problem import Batch, Layer, Problem, integer
 from ..tensors import at_least_single, product, rows, spread_of
-from . import bypass
 from .base import Kernel, State, Traced
-from .bypass import BYPASS
-from .shortcut import Shortcut, token_ids, tokens_of
+from .shortcut import Shortcut, tokens_of
 from .tangent import NTK
 from .untied import Untied
 
@@ -33,8 +31,7 @@ class Sketch(Traced):
 
     Position tables and a vocabulary head have weight zero, and so have the biases and norms of a
     large model. A LoRA adapter counts its frozen matrix too, for its other random starts. A
-    classifier gets two imagined layers: a scale on each logit, and a bypass from each layer's
-    input. A language model gets a `Shortcut`,
+    classifier gets an imagined layer that scales each logit. A language model gets a `Shortcut`,
     and its gradients are brought to the length of their directions, so that its features scale with
     a direction but do not add. In other models the few directions that many examples share are
     damped.
@@ -82,8 +79,7 @@ class Sketch(Traced):
                     counts += self._shortcut(batch, trace, v).counts() if reads else 0
         self.state = moments.sides(self.rank or 0, train.total, jacobian.redrawn)
         if problem.objective.link and probe.outputs.ndim <= 2:
-            with self.trace(probe.batch) as trace:
-                self.state |= bypass.unfitted(trace) | {SCALES: jacobian.like.new_ones(1)}
+            self.state[SCALES] = jacobian.like.new_ones(1)
         if jacobian.tables or not reads:
             batches = train.batches(train.spread(tuned.SAMPLE // 2), _TASK)
             margins = Features.concatenate([*map(self._margins, batches)])
@@ -96,7 +92,7 @@ class Sketch(Traced):
             split: Any = trace.by_position
 
             def features(v: Tensor) -> Features:
-                found = self._sketched(trace.features(v), v)
+                found = self._sketched(trace.features(v))
                 if SCALES not in self.state:
                     return found
                 logits = rows(at_least_single(trace.outputs))
@@ -106,7 +102,7 @@ class Sketch(Traced):
                 return Features({**found.factors, SCALES: Dense(slopes)}, found.scale)
 
             def by_position(v: Tensor, lengths: Sequence[int]) -> list[Features]:
-                return [self._sketched(part, v, True) for part in split(v, lengths)]
+                return [*map(self._sketched, split(v, lengths))]
 
             plain = Trace(trace.outputs, features, by_position)
             yield self._with_shortcut(batch, plain) if SHORTCUT in self.state else plain
@@ -127,9 +123,8 @@ class Sketch(Traced):
     def settings(self) -> dict[str, Any]:
         return {"layers": self.tangent.settings()["layers"], "rank": self.rank}
 
-    def _sketched(self, gradients: Features, v: Tensor, by_position: bool = False) -> Features:
-        found = sketched(gradients, self.state) * self.state.get(_UNIT, 1)
-        return bypass.added(found, normalised(v)[0], self.state, by_position)
+    def _sketched(self, gradients: Features) -> Features:
+        return sketched(gradients, self.state) * self.state.get(_UNIT, 1)
 
     @cached_property
     def _gradient_bytes(self) -> int:
@@ -187,9 +182,6 @@ class Sketch(Traced):
         state = self.state | {f"{n}:right": self.state[f"{n}:right"] * share**0.5 for n in tables}
         if SCALES in state:
             state[SCALES] = state[SCALES] * (whole * tuned.SCALE_SHARE / spread_of(scale)) ** 0.5
-        if isinstance(imagined := sample.factors.get(BYPASS), Outer):
-            is_text = token_ids(self.context.probe.batch) is not None
-            state |= bypass.fitted(imagined, state, whole * tuned.BYPASS_SHARES[is_text])
         state[_UNIT] = sample.scale.new_tensor(whole**-0.5)
         return state | (_common(part(others)) if damped else {})
 

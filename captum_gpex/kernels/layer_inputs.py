@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..problem import Batch, Network, Problem, mask_of
-from ..problem.batch import MASK
 from ..tensors import at_least_single, close
 
 _MAP_NUMBERS = 1024  # to which a feature map is pooled, unless it has more channels
 _WIDEST = 2**15, 2**12  # numbers of an example and of a token, beyond which every few layers count
-_VOCABULARY = 1000  # tokens; among fewer, which of them occur says little
 _POOLS = {nn.Conv2d: F.adaptive_avg_pool2d, nn.Conv3d: F.adaptive_avg_pool3d}
+
+# The layers' names and widths, and the examples' axis if they may share a pass.
+type Layout = tuple[list[str], list[int], int | None]
 
 
 class LayerInputs:
@@ -28,6 +29,7 @@ class LayerInputs:
     Args:
         by_token: Keep the positions apart, in the layers that have one for each label.
         share: Of the layers, counted from the input.
+        layout: That of an earlier one, in place of what a few examples show.
 
     Attributes:
         widths: Of the parts of a unit's features, each of which is brought to the same size.
@@ -39,38 +41,47 @@ class LayerInputs:
     kind: type[nn.Module] = nn.Module  # of the layers that count
     buckets = 2039  # among which a vocabulary is shared out
 
-    def __init__(self, problem: Problem, by_token: bool = False, share: float = 1) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        by_token: bool = False,
+        share: float = 1,
+        layout: Layout | None = None,
+    ) -> None:
         self.network, self.by_token = problem.network, by_token
         layers = _with_matrices(self.network)
         self.layers = {name: m for name, m in layers.items() if isinstance(m, self.kind)}
-        train, batch = problem.train, problem.probe.batch
-        rows = [train.read(position[None]) for position in train.positions(batch.indices[:2])]
-        alone = [self._pooled(row, 0) for row in rows]
-        self.names = [name for name in alone[0] if all(name in each for each in alone)]
-        self.names = self.names[: math.ceil(share * len(self.names))]
-        width = sum(alone[0][name].shape[-1] for name in self.names)
-        self.names = self.names[:: max(1, math.ceil(width / _WIDEST[by_token]))]
-        if not self.names:
-            raise InputError(
-                "No submodule of the model with a weight matrix was called on a tensor; expected "
-                "layers such as nn.Linear or nn.Conv2d. Build the model from such modules."
-            )
-        self.axis, self.together = 0, False
-        for axis in (0, 1) if len(batch) > 1 else ():
-            found = self._pooled(batch, axis)
-            if all(_leads(alone[0][name], found.get(name)) for name in self.names):
-                self.axis, self.together = axis, True
-                break
-        self.widths = self._sizes = [alone[0][name].shape[-1] for name in self.names]
+        self.names, self.widths, self.axis = self.layout = layout or self._layout(problem, share)
+        self.together = self.axis is not None
         self.bags = [isinstance(self.layers[name], nn.Embedding) for name in self.names]
 
     def __call__(self, batch: Batch) -> Tensor:
         """The layers' inputs end to end: (examples, [tokens,] width)."""
-        found = self._pooled(batch, self.axis if len(batch) > 1 else 0)
+        found = self._pooled(batch, (self.axis or 0) if len(batch) > 1 else 0)
         shape = batch.require_labels().shape if self.by_token else (len(batch),)
         zero = torch.zeros((), device=self.network.device)  # for a layer that did not run
-        parts = (found.get(n, zero).expand(*shape, w) for n, w in zip(self.names, self._sizes))
+        parts = (found.get(n, zero).expand(*shape, w) for n, w in zip(*self.layout[:2]))
         return torch.cat(list(parts), -1)
+
+    def _layout(self, problem: Problem, share: float) -> Layout:
+        train, batch = problem.train, problem.probe.batch
+        alone = [self._pooled(train.read(at[None]), 0) for at in train.positions(batch.indices)]
+        names = [name for name in alone[0] if all(name in each for each in alone[:2])]
+        names = names[: math.ceil(share * len(names))]
+        width = sum(alone[0][name].shape[-1] for name in names)
+        names = names[:: max(1, math.ceil(width / _WIDEST[self.by_token]))]
+        if not names:
+            raise InputError(
+                "No submodule of the model with a weight matrix was called on a tensor; expected "
+                "layers such as nn.Linear or nn.Conv2d. Build the model from such modules."
+            )
+
+        def holds(axis: int) -> bool:
+            found = self._pooled(batch, axis)
+            pairs = ((i, own.get(n), found.get(n)) for i, own in enumerate(alone) for n in names)
+            return len(batch) > 1 and all(_is_row(*pair) for pair in pairs)
+
+        return names, [alone[0][n].shape[-1] for n in names], next(filter(holds, (0, 1)), None)
 
     def _pooled(self, batch: Batch, axis: int) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
@@ -124,39 +135,15 @@ class LayerInputs:
         return mean[:, None] if self.by_token else mean
 
 
-class Words(LayerInputs):
-    """Which tokens occur, and nothing else."""
-
-    kind, buckets = nn.Embedding, 8191
-
-
-class Textures(LayerInputs):
-    """The mean, spread and roughness of each channel that enters a convolution. All count alike."""
-
-    kind = nn.Conv2d
-
-    def __init__(self, problem: Problem, share: float = 1) -> None:
-        super().__init__(problem, share=share)
-        self.widths, self.bags = [1] * sum(self.widths), [False] * sum(self.widths)
-
-    def _pool(self, layer: nn.Module, x: Tensor, batch: Batch, axis: int) -> Tensor | None:
-        if len(x := at_least_single(x).reshape(-1, *x.shape[-3:])) % len(batch):
-            return None
-        spread, mean = torch.std_mean(x, (2, 3), correction=0)
-        roughness = (x - x.roll(1, 2)).abs().mean((2, 3))
-        return torch.cat([mean, spread, roughness], 1).unflatten(0, (len(batch), -1)).mean(1)
-
-
-def reads_words(problem: Problem) -> bool:
-    """Whether the model gets nothing but ids, which it looks up in a vocabulary that it trained."""
-    batch, network = problem.probe.batch, problem.network
-    numbers = [t for t in batch.tensors() if t is not batch.keywords.get(MASK)]
-    trained = set(network.parameter_names())
-    vocabulary = any(
-        isinstance(m, nn.Embedding) and m.num_embeddings >= _VOCABULARY and f"{n}.weight" in trained
-        for n, m in network.model.named_modules()
-    )
-    return vocabulary and not any(t.is_floating_point() for t in numbers)
+def standardisation(sample: Tensor, widths: list[int], bags: list[bool]) -> tuple[Tensor, Tensor]:
+    """The mean, and factors that give each layer one size. A rare token in a bag counts more."""
+    scales = []
+    for layer, bag in zip(sample.split(widths, 1), bags):
+        weights = (len(layer) / (1 + layer.sum(0))).log() if bag else torch.ones_like(layer[0])
+        spread = layer.var(0, correction=0) @ weights.square()
+        varies = spread > 1e-10 * layer[0].square().sum()  # by more than rounding
+        scales.append(torch.where(varies, spread.rsqrt(), 0) * weights)
+    return sample.mean(0), torch.cat(scales)
 
 
 def _with_matrices(network: Network) -> dict[str, nn.Module]:
@@ -175,8 +162,8 @@ def _with_matrices(network: Network) -> dict[str, nn.Module]:
     }
 
 
-def _leads(alone: Tensor, together: Tensor | None) -> bool:
-    """Whether the first example of a batch has the features that it has alone."""
-    if together is None or together.shape[-1] != alone.shape[-1]:
+def _is_row(row: int, alone: Tensor | None, together: Tensor | None) -> bool:
+    """Whether an example has the features in a batch that it has alone."""
+    if alone is None or together is None or together.shape[-1] != alone.shape[-1]:
         return False
-    return close(together[:1, : alone.shape[1]], alone)
+    return close(together[row : row + 1, : alone.shape[1]], alone)
