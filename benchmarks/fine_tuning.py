@@ -27,7 +27,8 @@ PYTHIA = "EleutherAI/pythia-14m"
 DISTILGPT2 = "distilbert/distilgpt2"
 T5 = "google-t5/t5-small"
 RESNET, DEIT = "resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k"
-CONVNEXT = "convnext_atto.d2_in1k"
+CONVNEXT, MOBILENET = "convnext_atto.d2_in1k", "mobilenetv3_small_100.lamb_in1k"
+DINO = "facebook/dinov2-small"
 VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 
@@ -134,6 +135,14 @@ def image_classifier(name, classes, **options):
     return model
 
 
+def dino(name):
+    """With a new head for ten classes."""
+    model = copy.deepcopy(_downloaded("AutoModelForImageClassification", name))
+    model.classifier = nn.Linear(model.classifier.in_features, 10)
+    model.num_labels = model.config.num_labels = 10
+    return model
+
+
 def resnet():
     model = image_classifier(RESNET, 8)
     nn.init.zeros_(model.fc.weight)
@@ -144,7 +153,7 @@ def resnet():
 def run(model, batch):
     """The logits and the labels. A language model's are shifted, so that they line up."""
     if not isinstance(batch, Mapping):
-        return model(batch[0]), batch[1]
+        return getattr(outputs := model(batch[0]), "logits", outputs), batch[1]
     labels = batch["labels"]
     inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
     if decodes := model.config.is_encoder_decoder:
@@ -268,18 +277,6 @@ FINE_TUNINGS = {
         partial(pictures, "kather"),
         *(400, partial(image_classifier, DEIT, 8, img_size=48), adamw(2e-4), 4, 20),
     ),
-    "pythia_news": FineTuning(
-        partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
-        *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),
-        repeats=10,
-        absent=("dattri", "EK-FAC"),
-    ),
-    "t5_lora": FineTuning(
-        partial(halved, T5, "agnews2", 8),
-        *(160, partial(with_lora, language_model, T5, "SEQ_2_SEQ_LM"), adamw(3e-3), 3, 10),
-        queries=60,
-        absent=("dattri", "bergson", "EK-FAC"),
-    ),
     "vit_lora": FineTuning(
         partial(enlarged, "cifar10_small"),
         300,
@@ -299,11 +296,6 @@ FINE_TUNINGS = {
         *(300, partial(image_classifier, CONVNEXT, 8), adamw(2e-4), 4, 15),
         repeats=20,
     ),
-    "minilm": FineTuning(
-        partial(tokenized, MINILM, "agnews2", 16),
-        *(400, partial(classifier, MINILM), adamw(1e-4), 2),
-        repeats=20,
-    ),
     "tissue_lora": FineTuning(
         partial(pictures, "kather"),
         400,
@@ -312,6 +304,39 @@ FINE_TUNINGS = {
             **{"target_modules": ["qkv", "fc2"], "modules_to_save": ["head"]},
         ),
         *(adamw(1e-3), 3, 16),
+        repeats=20,
+    ),
+    # Nothing was tuned on those below.
+    "pythia_news": FineTuning(
+        partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
+        *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),
+        repeats=10,
+        absent=("dattri", "EK-FAC"),
+    ),
+    "t5_lora": FineTuning(
+        partial(halved, T5, "agnews2", 8),
+        *(160, partial(with_lora, language_model, T5, "SEQ_2_SEQ_LM"), adamw(3e-3), 3, 10),
+        queries=60,
+        absent=("dattri", "bergson", "EK-FAC"),
+    ),
+    "minilm": FineTuning(
+        partial(tokenized, MINILM, "agnews2", 16),
+        *(400, partial(classifier, MINILM), adamw(1e-4), 2),
+        repeats=20,
+    ),
+    "dino_lora": FineTuning(
+        partial(enlarged, "cifar10_small"),
+        240,
+        partial(
+            *(with_lora, dino, DINO, None),
+            **{"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["classifier"]},
+        ),
+        *(adamw(2.5e-3), 4, 12),
+        repeats=16,
+    ),
+    "mobilenet": FineTuning(
+        partial(enlarged, "kather"),
+        *(400, partial(image_classifier, MOBILENET, 8), adamw(1e-4), 4, 16),
         repeats=20,
     ),
 }

@@ -72,8 +72,8 @@ ABLATIONS = {
     "half the rank": {"tuned.WIDTH": 2**16, "tuned.RANKS": (16, 64)},
 }
 FOR_CLASSES = {
+    "no linear probe": {"ensemble.sketches._probe": lambda *_: ()},
     "no scales": {"tuned.SCALE_SHARE": 0},
-    "a fixed middle": {"tuned.MIDDLES": (0.5,)},
     "no least temperature": {"tuned.WARM": 1},
     "no damping of common directions": {"tuned.RIDGE": 1e9},
 }

@@ -29,10 +29,8 @@ OUTPUTS = 2**14  # of one example, beyond which a model is large
 
 # A fine-tuned or large model.
 # Points are shares of the way from the base to the model.
-MIDDLE = 0.5  # stands for the first of `MIDDLES` whose outputs have the cosine `ALIKE`
-EXAMPLES, TEXTS = (MIDDLE,), (0.0, MIDDLE)  # where examples are read; those with token labels
-QUERIES = (MIDDLE, 1.0)  # where queries are
-MIDDLES, ALIKE = (0.5, 0.75, 0.875), 0.9
+EXAMPLES, TEXTS = (0.5,), (0.0, 0.5)  # where training examples are read; those with token labels
+QUERIES = (0.5, 1.0)  # where queries are
 POINTS = (0.25, 0.5, 0.75)  # of `Path`, which reads examples and queries alike
 WARM = 2.5  # the least temperature of a classifier's residuals
 ADAPTER = 0.1  # of the parameters; a model that trained fewer has its residuals taken at the middle

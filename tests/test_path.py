@@ -101,21 +101,11 @@ def test_the_sketch_is_the_dense_formula(rank, seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("far", [False, True])
-def test_examples_are_read_at_the_middle_and_queries_from_there_on(far, seed):
+def test_examples_are_read_at_the_middle_and_queries_from_there_on(seed):
     base, train = regression(seed)
     x, y = train.tensors
     model = nudged(base)
-    for parameter in base.parameters() if far else ():
-        parameter.data += 0.5 * torch.randn_like(parameter)
-
-    def is_alike(share):
-        there, final = on_the_way(base, model, share)(x), model(x)
-        return F.cosine_similarity(there - final.mean(), final - final.mean(), 0) >= tuned.ALIKE
-
-    share = next(filter(is_alike, tuned.MIDDLES), tuned.MIDDLES[-1])
-    assert (share > 0.5) == far
-    middle, end = (gradients(on_the_way(base, model, t), x) for t in (share, 1))
+    middle, end = (gradients(on_the_way(base, model, t), x) for t in (0.5, 1))
     dealt = [torch.cat([a[::2], b[1::2]]) for a, b in zip(middle, end)]
     asked = [(a + b) / 2 for a, b in zip(middle, end)]
     residuals = 2 * (y - model(x).detach())

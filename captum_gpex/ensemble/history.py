@@ -15,9 +15,9 @@ from ..tensors import seeded, size_of, wide
 class History:
     """Judges weights by how like the final model's their outputs are on some training examples."""
 
-    def __init__(self, problem: Problem, count: int = 128) -> None:
+    def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        count = count if problem.width <= 2**14 else 8  # with a vocabulary, a row says much
+        count = 128 if problem.width <= 2**14 else 8  # with a vocabulary, a row says much
         self.batches = list(problem.train.batches(problem.train.spread(count)))
         self.final, self.final_loss = self._measure({})
 
@@ -47,9 +47,9 @@ class History:
                         break
         return found
 
-    def is_early(self, weights: Weights, alike: float = 0.95) -> bool:
+    def is_early(self, weights: Weights) -> bool:
         """Whether much of the learning came after them."""
-        return bool(weights) and self._cosine(self._measure(weights)[0]) < alike
+        return bool(weights) and self._cosine(self._measure(weights)[0]) < 0.95
 
     def has_learnt(self, weights: Weights) -> bool:
         """Whether they give outputs like the model's, or a loss about as low."""

@@ -35,8 +35,7 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     start, saved = (origin.changed, ()) if origin.changed else sources.earlier(problem)
     replicas, passes = _replicas(problem, names, start, bool(origin.changed), sources.replicas or 0)
     if origin.changed:
-        middle = tuned.MIDDLE if isinstance(importance, PerToken) else _middle(problem, start)
-        terms = [_path(problem, layers, importance, start, end, middle) for end in ({}, *replicas)]
+        terms = [_path(problem, layers, importance, start, end) for end in ({}, *replicas)]
         shares = [len(replicas) or 1] + [1] * len(replicas)  # the model counts as they all do
         terms = [replace(t, scale=share / sum(shares)) for t, share in zip(terms, shares)]
         where = "along the path from the base"
@@ -55,28 +54,14 @@ def sketches(problem: Problem, sources: Sources, origin: Origin) -> Recipe:
     return Recipe(terms, words, passes)
 
 
-def _middle(problem: Problem, base: Weights) -> float:
-    """Half of the way, or more if the model there is still unlike the final one."""
-    history, own = History(problem, 32), state_of(problem.network.model)
-    alike = (t for t in tuned.MIDDLES if not history.is_early(between(base, own, t), tuned.ALIKE))
-    return next(alike, tuned.MIDDLES[-1])
-
-
 def _path(
-    problem: Problem,
-    layers: list[str] | None,
-    importance: Importance,
-    base: Weights,
-    end: Weights,
-    middle: float,
+    problem: Problem, layers: list[str] | None, importance: Importance, base: Weights, end: Weights
 ) -> Term:
     """Examples are read while they still teach, and queries once much is learnt."""
     early = tuned.TEXTS if isinstance(importance, PerToken) else tuned.EXAMPLES
     late, last = tuned.QUERIES, {**state_of(problem.network.model), **end}
     used = sorted({*early, *late})
-    shares = {t: middle if t == tuned.MIDDLE else t for t in used if t < 1}
-    line = {t: {**end, **between(base, last, share)} for t, share in shares.items()}
-    line[1] = dict(end)
+    line = {t: {**end, **(between(base, last, t) if t < 1 else {})} for t in used}
     first, *others = (problem.at(line[t]) for t in sorted(used, key=lambda t: t != late[0]))
     kernel: Any = Sketch(layers).bind(first)
     kernel.restore(kernel.fit(*others))
