@@ -285,6 +285,7 @@ FINE_TUNINGS = {
             **{"target_modules": ["qkv"], "modules_to_save": ["head"]},
         ),
         *(adamw(2e-3), 4, 20),
+        absent=("bergson", "EK-FAC"),
     ),
     "vit": FineTuning(
         partial(pictures, "kather"),
@@ -305,6 +306,7 @@ FINE_TUNINGS = {
         ),
         *(adamw(1e-3), 3, 16),
         repeats=20,
+        absent=("bergson", "EK-FAC"),
     ),
     # Nothing was tuned on those below.
     "pythia_news": FineTuning(
@@ -333,6 +335,7 @@ FINE_TUNINGS = {
         ),
         *(adamw(2.5e-3), 4, 12),
         repeats=16,
+        absent=("bergson", "EK-FAC"),
     ),
     "mobilenet": FineTuning(
         partial(enlarged, "kather"),

@@ -166,15 +166,15 @@ def lds(benches, options):
 
 
 def ablation(benches, options):
-    def changes(name, bench):
-        tokens, lora = name.startswith(("pythia", "gpt2", "t5")), name.endswith("lora")
-        applies = name.startswith(("bert", "pythia")) and not lora, lora, lora and not tokens
-        special = compress(SPECIAL, applies)
+    def changes(bench):
+        text, lora = isinstance(row := bench.rows[0], dict), hasattr(bench.model, "peft_config")
+        tokens = text and row["labels"].ndim > 0
+        special = compress(SPECIAL, (text and not lora, lora, lora and not tokens))
         rows = bench.entrants([*ABLATIONS, *(FOR_TOKENS if tokens else FOR_CLASSES), *special])
         report = bench.report(["recommended", *rows])
         return {row: report.compare(row, "recommended")["lds"] for row in rows}
 
-    columns = {name: changes(name, bench) for name, bench in benches.items()}
+    columns = {name: changes(bench) for name, bench in benches.items()}
     return {"pretrained-ablation": tables.estimates(columns, 2)}
 
 

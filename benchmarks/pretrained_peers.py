@@ -65,22 +65,26 @@ def kronfluence(model, rows, queries, batch_size=50):
 
 
 def trak(model, rows, queries, damping=5.0):
-    """TRAK on the trained parameters of a text classifier, with the damping of `dattri_trak`."""
+    """TRAK on the trained parameters of a classifier, with the damping of `dattri_trak`."""
     from dattri.algorithm.trak import TRAKAttributor
     from dattri.task import AttributionTask
 
     model = copy.deepcopy(model)
-    model.set_attn_implementation("eager")
+    if hasattr(model, "set_attn_implementation"):
+        model.set_attn_implementation("eager")
     names = [name for name, p in model.named_parameters() if p.requires_grad]
 
     def margin(parameters, example):
-        ids, mask, label = (part[None] for part in example)
-        additive = (mask[:, None, None] - 1) * 1e9  # a mask that vmap can pass through
-        outputs = torch.func.functional_call(model, parameters, (ids, additive))
-        return prediction_score(outputs.logits, label)[0]
+        x, *masks, label = (part[None] for part in example)
+        additive = [(mask[:, None, None] - 1) * 1e9 for mask in masks]  # vmap can pass these
+        outputs = torch.func.functional_call(model, parameters, (x, *additive))
+        return prediction_score(getattr(outputs, "logits", outputs), label)[0]
+
+    def columns(some):
+        return tuple(batch.values() if isinstance(batch := collate(some), Mapping) else batch)
 
     def loader(examples):
-        return DataLoader(examples, 100, collate_fn=lambda some: tuple(collate(some).values()))
+        return DataLoader(examples, 100, collate_fn=columns)
 
     task = AttributionTask(margin, model, model.state_dict())
     options = {"projector_kwargs": {"proj_dim": TRAK_DIMENSIONS}, "layer_name": names}
