@@ -17,6 +17,7 @@ from ..tensors import at_least_single, close
 
 _MAP_NUMBERS = 1024  # to which a feature map is pooled, unless it has more channels
 _WIDEST = 2**15, 2**12  # numbers of an example and of a token, beyond which every few layers count
+_ROUNDING = 0.05  # what half precision can gather over many layers
 _POOLS = {nn.Conv2d: F.adaptive_avg_pool2d, nn.Conv3d: F.adaptive_avg_pool3d}
 
 # The layers' names and widths, and the examples' axis if they may share a pass.
@@ -166,4 +167,4 @@ def _is_row(row: int, alone: Tensor | None, together: Tensor | None) -> bool:
     """Whether an example has the features in a batch that it has alone."""
     if alone is None or together is None or together.shape[-1] != alone.shape[-1]:
         return False
-    return close(together[row : row + 1, : alone.shape[1]], alone)
+    return close(together[row : row + 1, : alone.shape[1]], alone, _ROUNDING)
