@@ -31,7 +31,9 @@ def kronfluence(model, rows, queries, batch_size=50):
     from kronfluence import Analyzer, ScoreArguments, Task, prepare_model
     from kronfluence.utils.dataset import DataLoaderKwargs
 
-    layers = _trained_layers(model)
+    layers, model = _trained_layers(model), copy.deepcopy(model)
+    for layer in map(model.get_submodule, layers):  # it knows no subclass
+        layer.__class__ = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
 
     class Measured(Task):
         def compute_train_loss(self, batch, model, sample=False):
@@ -53,7 +55,7 @@ def kronfluence(model, rows, queries, batch_size=50):
 
     with tempfile.TemporaryDirectory() as folder:
         options = {"log_level": logging.ERROR, "disable_tqdm": True, "cpu": True}
-        prepared = prepare_model(copy.deepcopy(model), Measured())
+        prepared = prepare_model(model, Measured())
         analyzer = Analyzer("peer", prepared, Measured(), output_dir=folder, **options)
         analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=collate))
         analyzer.fit_all_factors("ekfac", rows, per_device_batch_size=batch_size)
