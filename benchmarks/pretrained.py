@@ -75,7 +75,6 @@ FOR_CLASSES = {
     "no linear probe": {"ensemble.sketches._probe": lambda *_: ()},
     "no scales": {"tuned.SCALE_SHARE": 0},
     "no least temperature": {"tuned.WARM": 1},
-    "no damping of common directions": {"tuned.RIDGE": 1e9},
 }
 FOR_TOKENS = {
     "no examples at the base": {"tuned.TEXTS": (0.5,)},

@@ -46,7 +46,6 @@ VOCABULARY = 1024  # rows, beyond which an embedding is a table and a layer over
 VECTOR_SHARE = 0.01  # of the parameters, below which biases and norms have weight zero
 TABLE_SHARE = 0.1  # the tables' squared length, relative to that of all other layers
 SCALE_SHARE = 1.0  # the spread of the scales' products, relative to that of the parameters'
-COMMON, RIDGE = 16, 5.0  # directions that are damped; by this many mean squared lengths
 SHORTCUT_SHARE = 1.5  # the squared length of a rare token's shortcut, relative to its gradient's
 DECAY, BIAS = 0.9, 0.35  # in the shortcut: a token's weight, for each step back; its constant input
 

@@ -72,15 +72,8 @@ def dense_sketch(fitted_to, balanced_on, rank):
             total = total + moved.flatten(1) @ b.flatten(1).T
         return total
 
-    def kernel(first, second):
-        gram = plain(balanced_on, balanced_on)
-        values, vectors = torch.linalg.eigh(gram)
-        solve = (vectors / (values + tuned.RIDGE * values.mean()))[:, -tuned.COMMON :]
-        solve = solve @ vectors.T[-tuned.COMMON :]
-        common = plain(first, balanced_on) @ solve @ plain(balanced_on, second)
-        return (plain(first, second) - common) / gram.triu(1).square().mean().sqrt()
-
-    return kernel
+    spread = plain(balanced_on, balanced_on).triu(1).square().mean().sqrt()
+    return lambda first, second: plain(first, second) / spread
 
 
 def on_the_way(base, model, share):

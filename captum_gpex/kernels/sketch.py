@@ -15,7 +15,7 @@ from .. import tuned
 from ..gradients import Dense, Features, Trace, normalised
 from ..gradients.sketch import Moments, sketched
 from ..problem import Batch, Layer, Problem, integer
-from ..tensors import at_least_single, product, rows, spread_of
+from ..tensors import at_least_single, rows, spread_of
 from .base import Kernel, State, Traced
 from .shortcut import Shortcut, tokens_of
 from .tangent import NTK
@@ -33,8 +33,7 @@ class Sketch(Traced):
     large model. A LoRA adapter counts its frozen matrix too, for its other random starts. A
     classifier gets an imagined layer that scales each logit. A language model gets a `Shortcut`,
     and its gradients are brought to the length of their directions, so that its features scale with
-    a direction but do not add. In other models the few directions that many examples share are
-    damped.
+    a direction but do not add.
 
     Args:
         layers: As in `NTK`.
@@ -83,7 +82,7 @@ class Sketch(Traced):
         if jacobian.tables or not reads:
             batches = train.batches(train.spread(tuned.SAMPLE // 2), _TASK)
             margins = Features.concatenate([*map(self._margins, batches)])
-            self.state = self._balanced(margins, damped=not reads)
+            self.state = self._balanced(margins)
         return self.state | ({SHORTCUT: (1 + train.total(counts).amax(0)).rsqrt()} if reads else {})
 
     @contextmanager
@@ -106,16 +105,6 @@ class Sketch(Traced):
 
             plain = Trace(trace.outputs, features, by_position)
             yield self._with_shortcut(batch, plain) if SHORTCUT in self.state else plain
-
-    def precondition(self, features: Features) -> Features:
-        """`ψ − Dᵀ D ψ`, a ridge solve in the directions that many examples have in common."""
-        common = {n: self.state[k] for n in self.shapes if (k := f"{n}:common") in self.state}
-        own = {name: f.dense() for name, f in features.factors.items() if name in common}
-        if not own:
-            return features
-        along: Any = sum(product(rows(own[name]), rows(common[name])) for name in own)
-        solved = {n: Dense(own.get(n, 0) - torch.tensordot(along, d, 1)) for n, d in common.items()}
-        return Features({**features.factors, **solved}, features.scale)
 
     def example_bytes(self) -> int:
         return super().example_bytes() + self._gradient_bytes
@@ -168,7 +157,7 @@ class Sketch(Traced):
         with self.trace(batch) as trace:
             return trace.features(normalised(self.context.descent(batch, trace.outputs))[0])
 
-    def _balanced(self, sample: Features, damped: bool) -> State:
+    def _balanced(self, sample: Features) -> State:
         """The state with each kind at its share, and products of unit spread between examples."""
 
         def part(names: set[str]) -> Features:
@@ -182,17 +171,7 @@ class Sketch(Traced):
         state = self.state | {f"{n}:right": self.state[f"{n}:right"] * share**0.5 for n in tables}
         if SCALES in state:
             state[SCALES] = state[SCALES] * (whole * tuned.SCALE_SHARE / spread_of(scale)) ** 0.5
-        state[_UNIT] = sample.scale.new_tensor(whole**-0.5)
-        return state | (_common(part(others)) if damped else {})
+        return state | {_UNIT: sample.scale.new_tensor(whole**-0.5)}
 
     def __repr__(self) -> str:
         return f"Sketch(rank={self.rank})"
-
-
-def _common(sample: Features) -> State:
-    """The `D` of `Sketch.precondition`."""
-    values, vectors = torch.linalg.eigh(sample.inner(sample))
-    weights = vectors / (values + tuned.RIDGE * values.mean()).clamp(min=1e-300).sqrt()
-    common = sample.combine(weights.T[-tuned.COMMON :])
-    dense = {f"{name}:common": factor.dense() for name, factor in common.factors.items()}
-    return {key: values * common.scale[:, None, None].to(values) for key, values in dense.items()}
