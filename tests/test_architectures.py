@@ -45,6 +45,14 @@ def test_rules_cover(name, monkeypatch):
     assert cg.TargetDerivative(model, TensorDataset(*train)).influence(test).shape == (5, 16)
 
 
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_recipe_of_large_models_is_the_same_in_any_batches(name, monkeypatch):
+    monkeypatch.setattr("captum_gpex.tuned.PARAMETERS", 0)
+    model, train, test = problem(name)
+    whole, parts = (cg.recommended(model, TensorDataset(*train), batch_size=n) for n in (256, 5))
+    assert_close(parts.influence([t[:1] for t in test]), whole.influence(test)[:1], 1e-3)
+
+
 @pytest.mark.parametrize("curvature", ["ekfac", "low_rank"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_curvature_leaves_no_parameter_out(name, curvature):

@@ -25,10 +25,11 @@ class Moments:
 
     Args:
         tables: Those of the parameters whose rows are looked up. Their left side is a diagonal.
+        dense: Those that count as whole matrices, also where an example alone has factors.
     """
 
-    def __init__(self, shapes: Shapes, tables: set[str], like: Tensor) -> None:
-        self.shapes, self.tables = shapes, tables
+    def __init__(self, shapes: Shapes, tables: set[str], dense: set[str], like: Tensor) -> None:
+        self.shapes, self.tables, self.dense = shapes, tables, dense
         self.sums: dict[str, Tensor] = {}
         self.probes: dict[int, Tensor] = {}
         for name, shape in shapes.items():
@@ -48,7 +49,7 @@ class Moments:
                 self.sums[f"{name}:left"][0].index_add_(0, factor.index.flatten(), squares)
                 self._count(f"{name}:right", factor.values.flatten(0, 1))
             else:
-                for left, right in _vectors(factor):
+                for left, right in _vectors(factor, name in self.dense):
                     self._count(f"{name}:left", left)
                     self._count(f"{name}:right", right)
 
@@ -111,9 +112,9 @@ def sketched(gradients: Features, sides: Sides) -> Features:
     return Features(factors, gradients.scale)
 
 
-def _vectors(factor: Factor) -> Iterator[tuple[Tensor, Tensor]]:
+def _vectors(factor: Factor, dense: bool) -> Iterator[tuple[Tensor, Tensor]]:
     """Runs of vectors whose outer products sum to each side's covariance, position by position."""
-    if isinstance(factor, Outer):
+    if isinstance(factor, Outer) and not dense:
         for part in factor.parts(factor.positions * max(factor.shape)):
             left, right = part.left.flatten(0, 1), part.right.flatten(0, 1)
             yield left * right.norm(dim=1, keepdim=True), right * left.norm(dim=1, keepdim=True)

@@ -67,7 +67,7 @@ class Sketch(Traced):
         """With `among`, the sample is dealt out to their weights too: one space serves them all."""
         problem, jacobian, self.state = self.context, self.jacobian, {}
         train, probe = problem.limited(self._gradient_bytes).train, problem.probe
-        moments = Moments(jacobian.shapes, jacobian.tables, jacobian.like)
+        moments = Moments(jacobian.shapes, jacobian.tables, set(self._dense), jacobian.like)
         reads = tokens_of(problem.network, probe.batch) is not None and jacobian.width > 0
         counts = jacobian.like.new_zeros(2, jacobian.width if reads else 0)
         sample, samplers = train.spread(tuned.SAMPLE), list[Any]([self, *map(self.rebound, among)])
@@ -116,13 +116,15 @@ class Sketch(Traced):
         return sketched(gradients, self.state) * self.state.get(_UNIT, 1)
 
     @cached_property
-    def _gradient_bytes(self) -> int:
-        """What one example's dense gradients take; the factored ones are its activations."""
+    def _dense(self) -> dict[str, int]:
+        """One example's bytes for each dense gradient; the factored ones are its activations."""
         with self.jacobian.trace(self.context.probe.batch) as trace:
             found = trace.features(torch.ones_like(trace.outputs))
-        return (
-            2 * sum(f.nbytes for f in found.factors.values() if isinstance(f, Dense)) // len(found)
-        )
+        return {n: f.nbytes // len(f) for n, f in found.factors.items() if isinstance(f, Dense)}
+
+    @property
+    def _gradient_bytes(self) -> int:
+        return 2 * sum(self._dense.values())
 
     def _shortcut(self, batch: Batch, trace: Trace, v: Tensor) -> Shortcut:
         network = self.context.network
