@@ -61,6 +61,7 @@ class Sketch(Traced):
     def rebound(self, problem: Problem) -> Kernel:
         other: Any = super().rebound(problem)
         other.jacobian.plans = self.jacobian.plans  # each takes two backward passes to prove
+        other._dense = self._dense
         return other
 
     def fit(self, *among: Problem) -> State:
