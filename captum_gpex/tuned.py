@@ -50,10 +50,10 @@ SHORTCUT_SHARE = 1.5  # the squared length of a rare token's shortcut, relative 
 DECAY, BIAS = 0.9, 0.35  # in the shortcut: a token's weight, for each step back; its constant input
 
 # A classifier's linear probe.
-PROBED = 256  # examples to which it is fitted
+PROBED = 512  # examples to which it is fitted
 PROBE_SHARES = (2.0, 0.4)  # its spread, relative to the sketch's; the second if it reads tokens
-PROBE_RIDGE, PROBE_BIAS = 3.0, 0.3  # in units of an example's length; its constant input
-PROBE_RATE = 0.23  # the sum of its steps, over the root of the number of classes
+PROBE_RIDGE, PROBE_BIAS = 0.012, 0.3  # added to the covariance of unit vectors; a constant input
+PROBE_RATE = 60.0  # the sum of its steps on the mean loss, over the root of the number of classes
 
 # Replicas.
 STEPS, EPOCHS = 300, 20  # a run of length 1 ends at the nearer of the two limits

@@ -293,7 +293,7 @@ def test_a_classifier_scales_each_logit_on_the_path(adapter, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("sigmoid", [False, True])
-@pytest.mark.parametrize("probed", [12, 256])
+@pytest.mark.parametrize("probed", [12, 512])
 def test_the_linear_probe_is_a_head_trained_on_the_base(probed, sigmoid, seed, monkeypatch):
     monkeypatch.setattr(tuned, "PROBED", probed)
     torch.manual_seed(seed)
@@ -312,7 +312,9 @@ def test_the_linear_probe_is_a_head_trained_on_the_base(probed, sigmoid, seed, m
     inputs = F.normalize(torch.cat([layer / layer[own].norm() for layer in layers], 1))
     inputs = F.pad(inputs, (0, 1), value=tuned.PROBE_BIAS)
     head = torch.zeros(31, 3).double().requires_grad_()
-    descent = torch.optim.SGD([head], tuned.PROBE_RATE * (2 if sigmoid else 3) ** 0.5 / 30)
+    descent = torch.optim.SGD(
+        [head], tuned.PROBE_RATE * (2 if sigmoid else 3) ** 0.5 / 30 / len(own)
+    )
     for _ in range(30):
         descent.zero_grad()
         loss(inputs[own] @ head, y[own]).backward()
@@ -323,7 +325,9 @@ def test_the_linear_probe_is_a_head_trained_on_the_base(probed, sigmoid, seed, m
 
     span = inputs[own].pinverse() @ inputs[own]
     kernel = (
-        inputs @ span @ (torch.eye(31) + inputs[own].T @ inputs[own] / tuned.PROBE_RIDGE).inverse()
+        inputs
+        @ span
+        @ (torch.eye(31) + inputs[own].T @ inputs[own] / len(own) / tuned.PROBE_RIDGE).inverse()
     )
     probe, final = residual(inputs @ head), residual(model(x))
     asked = final if sigmoid else F.normalize(probe, torch.inf) * final.abs().amax(1, keepdim=True)

@@ -53,15 +53,15 @@ class LinearProbe(Traced):
             zeros = problem.probe.outputs.new_zeros(len(batch), *problem.probe.outputs.shape[1:])
             residuals.append(wide(rows(problem.descent(batch, zeros))))
         mean, scale = standardisation(x := torch.cat(read), self.inputs.widths, self.inputs.bags)
-        x, targets = wide(_directions(x, mean, scale)), torch.cat(residuals)
-        values, vectors = torch.linalg.eigh(gram := x @ x.T)
-        damping = 1 + values / tuned.PROBE_RIDGE
+        x, targets = _directions(x, mean, scale), torch.cat(residuals)
+        values, vectors = torch.linalg.eigh(gram := wide(x) @ wide(x).T)
+        damping = 1 + values / len(x) / tuned.PROBE_RIDGE
         mixing = vectors * (values.clamp(min=1e-4) * damping).rsqrt()
         features, unit = gram @ mixing, normalised(targets)[0]
         gain = spread_of(features @ features.T * (unit @ unit.T)) ** -0.5
         head = damping[:, None] * features.T @ self._dual(gram, targets) / gain
         self.known = dict(zip(indices, (gain * features).to(mean)))
-        state = {"mean": mean, "scale": scale, "basis": gain * mixing.T @ x, "head": head}
+        state = {"mean": mean, "scale": scale, "basis": (gain * mixing.T).to(x) @ x, "head": head}
         return {name: value.to(mean) for name, value in state.items()}
 
     @contextmanager
@@ -86,9 +86,9 @@ class LinearProbe(Traced):
         """Each example's weight in the head after a brief descent, from its residual at zero."""
         softmax = self.context.objective.link == "softmax"
         link = (lambda logits: logits.softmax(1)) if softmax else torch.sigmoid
-        chance = link(dual := torch.zeros_like(residuals))
+        chance = link(dual := torch.zeros_like(residuals))[0, 0]
         weights = residuals.abs().amax(1, keepdim=True) / (1 - chance)
-        rate = tuned.PROBE_RATE * chance[0, 0] ** -0.5 / _STEPS / weights.mean().clamp(min=1e-300)
+        rate = tuned.PROBE_RATE * chance**-0.5 / _STEPS / weights.sum().clamp(min=1e-300)
         for _ in range(_STEPS):
             dual += rate * (residuals - weights * (link(gram @ dual) - chance))
         return dual
