@@ -223,7 +223,7 @@ def adamw(rate):
     return partial(torch.optim.AdamW, lr=rate, weight_decay=0.01, fused=True)
 
 
-FINE_TUNINGS = {
+TUNED_ON = {
     "bert": FineTuning(
         partial(tokenized, BERT, "agnews2", 32),
         1000,
@@ -308,7 +308,8 @@ FINE_TUNINGS = {
         repeats=20,
         absent=("bergson", "EK-FAC"),
     ),
-    # Nothing was tuned on those below.
+}
+HELD_OUT = {  # no constant was tuned on these
     "pythia_news": FineTuning(
         partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
         *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),
@@ -342,4 +343,16 @@ FINE_TUNINGS = {
         *(400, partial(image_classifier, MOBILENET, 8), adamw(1e-4), 4, 16),
         repeats=20,
     ),
+    "bert_4000": FineTuning(
+        partial(tokenized, BERT, "toxicity", 20),
+        *(4000, partial(classifier, BERT), adamw(3e-4), 2, 32),
+        repeats=8,
+    ),
+    "convnext_1600": FineTuning(
+        partial(pictures, "kather"),
+        *(1600, partial(image_classifier, CONVNEXT, 8), adamw(3e-4), 2, 25),
+        halves=30,
+        repeats=6,
+    ),
 }
+FINE_TUNINGS = TUNED_ON | HELD_OUT

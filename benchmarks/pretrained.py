@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 import captum_gpex as cg
 from benchmarks import pretrained_peers, tables
-from benchmarks.fine_tuning import FINE_TUNINGS, collate, measured
+from benchmarks.fine_tuning import FINE_TUNINGS, HELD_OUT, TUNED_ON, collate, measured
 from benchmarks.leaderboard import EXPLAINED_SEED, ROOT, chosen, pictures, publish
 from benchmarks.results import kept
 from captum_gpex.metrics.datamodeling import DatamodelingReport
@@ -160,8 +160,12 @@ def lds(benches, options):
     reports = {name: bench.report(rows[name]) for name, bench in benches.items()}
     seconds = {name: {row: b.scores(row)[1] for row in rows[name]} for name, b in benches.items()}
     draw(reports, seconds).savefig(pictures(options) / "pretrained.png", dpi=80)
-    table = tables.datamodeling(reports, OURS, PEERS)
-    return {"pretrained-lds": table, "pretrained-seconds": tables.seconds(seconds)}
+    found = {}
+    for group, tasks in ("held-out", HELD_OUT), ("tuned", TUNED_ON):
+        if names := [name for name in tasks if name in benches]:
+            found[f"{group}-lds"] = tables.datamodeling({n: reports[n] for n in names}, OURS, PEERS)
+            found[f"{group}-seconds"] = tables.seconds({n: seconds[n] for n in names})
+    return found
 
 
 def ablation(benches, options):
@@ -208,7 +212,7 @@ def deletion(benches, options):
 
 def draw(reports, seconds):
     """Accuracy against time, with a panel for each task."""
-    figure, axes = plt.subplots(3, -(-len(reports) // 3), figsize=(11, 8), layout="constrained")
+    figure, axes = plt.subplots(4, -(-len(reports) // 4), figsize=(12, 10), layout="constrained")
     marks = {}
     for panel, (name, report) in zip(axes.flat, reports.items()):
         marks["ceiling"] = panel.axhline(report.ceiling, color="grey", linestyle=":")
@@ -217,7 +221,7 @@ def draw(reports, seconds):
                 style = {"color": f"C{place}", "marker": "osDP^v"[place], "linestyle": ""}
                 error = value.high - value.mean
                 marks[row] = panel.errorbar(seconds[name][row], value.mean, error, **style)
-        panel.set(title=name, xlim=(0, 1.1 * max(seconds[name].values())), ylim=(0, 1))
+        panel.set(title=name, xlim=(0, 1.1 * max(seconds[name].values())), ylim=(0, 0.9))
     for panel in axes.flat[len(reports) :]:
         panel.remove()
     figure.supxlabel("Seconds of one core")
