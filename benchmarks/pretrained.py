@@ -226,7 +226,7 @@ def draw(reports, seconds):
         panel.remove()
     figure.supxlabel("Seconds of one core")
     figure.supylabel("Linear datamodeling score")
-    figure.legend(marks.values(), marks, loc="outside upper center", ncols=len(marks))
+    figure.legend(marks.values(), marks, loc="outside upper center", ncols=4)
     return figure
 
 
