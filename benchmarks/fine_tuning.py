@@ -308,6 +308,11 @@ TUNED_ON = {
         repeats=20,
         absent=("bergson", "EK-FAC"),
     ),
+    "bert_4000": FineTuning(
+        partial(tokenized, BERT, "toxicity", 20),
+        *(4000, partial(classifier, BERT), adamw(3e-4), 2, 32),
+        repeats=8,
+    ),
 }
 HELD_OUT = {  # no constant was tuned on these
     "pythia_news": FineTuning(
@@ -342,11 +347,6 @@ HELD_OUT = {  # no constant was tuned on these
         partial(enlarged, "kather"),
         *(400, partial(image_classifier, MOBILENET, 8), adamw(1e-4), 4, 16),
         repeats=20,
-    ),
-    "bert_4000": FineTuning(
-        partial(tokenized, BERT, "toxicity", 20),
-        *(4000, partial(classifier, BERT), adamw(3e-4), 2, 32),
-        repeats=8,
     ),
     "convnext_1600": FineTuning(
         partial(pictures, "kather"),

@@ -73,7 +73,8 @@ ABLATIONS = {
 }
 FOR_CLASSES = {
     "no linear probe": {"ensemble.sketches._probe": lambda *_: ()},
-    "no scales": {"tuned.SCALE_SHARE": 0},
+    "no scales": {"tuned.SCALED": 0},
+    "no damping of common directions": {"tuned.RIDGE": 1e12},
     "no least temperature": {"tuned.WARM": 1},
 }
 FOR_TOKENS = {

@@ -45,7 +45,8 @@ REDRAWN = 5.0  # the weight of an adapter's other starts, relative to its own
 VOCABULARY = 1024  # rows, beyond which an embedding is a table and a layer over tokens a head
 VECTOR_SHARE = 0.01  # of the parameters, below which biases and norms have weight zero
 TABLE_SHARE = 0.1  # the tables' squared length, relative to that of all other layers
-SCALE_SHARE = 1.0  # the spread of the scales' products, relative to that of the parameters'
+SCALED = 1000  # examples up to which the scales count as much as the parameters; beyond, as 1 / n
+COMMON, RIDGE = 4, 30.0  # a classifier's directions that are damped; by this many squared lengths
 SHORTCUT_SHARE = 1.5  # the squared length of a rare token's shortcut, relative to its gradient's
 DECAY, BIAS = 0.9, 0.35  # in the shortcut: a token's weight, for each step back; its constant input
 

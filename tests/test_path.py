@@ -76,6 +76,29 @@ def dense_sketch(fitted_to, balanced_on, rank):
     return lambda first, second: plain(first, second) / spread
 
 
+@pytest.mark.parametrize("size", [30, 3000])
+def test_a_classifiers_common_directions_get_a_ridge_solve_for_the_whole_set(size, monkeypatch):
+    monkeypatch.setattr(tuned, "SCALED", 0)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 1)).double()
+    train = TensorDataset(x := torch.randn(size, 6).double(), (x[:, :1] > 0).double())
+
+    def kernel():
+        explainer = cg.TargetDerivative(
+            model, train, loss_fn=nn.BCEWithLogitsLoss(), kernel=Sketch()
+        )
+        return explainer.attribute(x[own])[:, own] / (train[own][1] - model(x[own]).sigmoid()).T
+
+    own = TrainSet(train).spread(tuned.SAMPLE // 2)
+    found, ridge = kernel(), tuned.RIDGE
+    monkeypatch.setattr(tuned, "RIDGE", 1e12)
+    values, vectors = torch.linalg.eigh(kernel().detach())
+    whole = values[-tuned.COMMON :] * size / len(own)
+    values[-tuned.COMMON :] /= 1 + whole / values.mean() / ridge
+    expected = vectors * values @ vectors.T
+    assert_close(found * size, expected / expected.triu(1).square().mean().sqrt())
+
+
 def on_the_way(base, model, share):
     start, end, moved = base.state_dict(), model.state_dict(), copy.deepcopy(model)
     moved.load_state_dict({name: start[name].lerp(end[name], share) for name in end})

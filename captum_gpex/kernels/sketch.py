@@ -15,7 +15,7 @@ from .. import tuned
 from ..gradients import Dense, Features, Trace, normalised
 from ..gradients.sketch import Moments, sketched
 from ..problem import Batch, Layer, Problem, integer
-from ..tensors import at_least_single, rows, spread_of
+from ..tensors import at_least_single, product, rows, spread_of
 from .base import Kernel, State, Traced
 from .shortcut import Shortcut, tokens_of
 from .tangent import NTK
@@ -31,9 +31,9 @@ class Sketch(Traced):
 
     Position tables and a vocabulary head have weight zero, and so have the biases and norms of a
     large model. A LoRA adapter counts its frozen matrix too, for its other random starts. A
-    classifier gets an imagined layer that scales each logit. A language model gets a `Shortcut`,
-    and its gradients are brought to the length of their directions, so that its features scale with
-    a direction but do not add.
+    classifier gets an imagined layer that scales each logit, and the few directions that many of
+    its examples share are damped. A language model gets a `Shortcut`, and its gradients are brought
+    to the length of their directions, so that its features scale with a direction but do not add.
 
     Args:
         layers: As in `NTK`.
@@ -107,6 +107,16 @@ class Sketch(Traced):
             plain = Trace(trace.outputs, features, by_position)
             yield self._with_shortcut(batch, plain) if SHORTCUT in self.state else plain
 
+    def precondition(self, features: Features) -> Features:
+        """`ψ − Dᵀ D ψ`, a ridge solve in the directions that many examples have in common."""
+        common = {n: self.state[k] for n in self.shapes if (k := f"{n}:common") in self.state}
+        own = {name: f.dense() for name, f in features.factors.items() if name in common}
+        if not own:
+            return features
+        along: Any = sum(product(rows(own[name]), rows(common[name])) for name in own)
+        solved = {n: Dense(own.get(n, 0) - torch.tensordot(along, d, 1)) for n, d in common.items()}
+        return Features({**features.factors, **solved}, features.scale)
+
     def example_bytes(self) -> int:
         return super().example_bytes() + self._gradient_bytes
 
@@ -170,11 +180,28 @@ class Sketch(Traced):
         others = set(self.jacobian.shapes) - tables
         looked_up, rest, scale = (f.inner(f) for f in map(part, (tables, others, {SCALES})))
         share = tuned.TABLE_SHARE * (float(rest.trace()) or 1) / (float(looked_up.trace()) or 1)
-        whole = spread_of(rest + share * looked_up)
         state = self.state | {f"{n}:right": self.state[f"{n}:right"] * share**0.5 for n in tables}
-        if SCALES in state:
-            state[SCALES] = state[SCALES] * (whole * tuned.SCALE_SHARE / spread_of(scale)) ** 0.5
-        return state | {_UNIT: sample.scale.new_tensor(whole**-0.5)}
+        gram, size = rest + share * looked_up, len(self.context.train)
+        if (
+            SCALES in state
+        ):  # the more examples there are, the sooner training settles what they share
+            weights = _common(rest, size)
+            gram -= rest @ weights.T @ weights @ rest
+            common = part(others).combine(weights)
+            for name, factor in common.factors.items():
+                state[f"{name}:common"] = factor.dense() * common.scale[:, None, None].to(
+                    state[SCALES]
+                )
+            gain = min(1, tuned.SCALED / size) * spread_of(gram) / spread_of(scale)
+            state[SCALES] = state[SCALES] * gain**0.5
+        return state | {_UNIT: sample.scale.new_tensor(spread_of(gram) ** -0.5)}
 
     def __repr__(self) -> str:
         return f"Sketch(rank={self.rank})"
+
+
+def _common(gram: Tensor, examples: int) -> Tensor:
+    """The weights on a sample's rows that make the `D` of `Sketch.precondition`."""
+    values, vectors = torch.linalg.eigh(gram)
+    ridge = tuned.RIDGE * values.sum() / examples
+    return (vectors / (values + ridge).clamp(min=1e-300).sqrt()).T[-tuned.COMMON :]
