@@ -1,6 +1,7 @@
 """Small trained problems that many tests share."""
 
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -81,6 +82,12 @@ def explainers(p, last="2", **options):
         "tracin": lambda: tracin(cg.TracInCP),
         "tracin fast": lambda: tracin(cg.TracInCPFast, last),
     }
+
+
+def along_the_path(p, **options):
+    """`recommended` with the recipe of a large model, which the first checkpoint is the base of."""
+    with patch("captum_gpex.tuned.FINE_TUNED", 0):
+        return cg.recommended(p.model, p.train, base=p.checkpoints[0], **options).fit()
 
 
 def every_call(explainer, x, y):

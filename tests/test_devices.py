@@ -4,7 +4,7 @@ import pytest
 import torch
 from architectures import ARCHITECTURES, build
 from oracle import assert_close
-from problems import NAMES, every_call, explainers, trained
+from problems import NAMES, along_the_path, every_call, explainers, trained
 from second_device import SecondDevice
 from torch.utils.data import TensorDataset
 
@@ -31,6 +31,16 @@ def test_no_tensor_is_on_the_wrong_device(name, task):
     with SecondDevice(p.train.tensors, p.test, p.checkpoints, record):
         found = every_call(explainers(p)[name](), *p.test)
         assert not any(each.is_cpu for each in found)
+    for pair in zip(found, expected):
+        assert_close(*pair, 2e-3)
+
+
+@pytest.mark.parametrize("task", ["classes", "flags", "regression"])
+def test_nor_on_the_path_of_a_fine_tuned_model(task):
+    p = trained(task)
+    expected = every_call(along_the_path(p, loss_fn=p.loss), *p.test)
+    with SecondDevice(p.train.tensors, p.test, p.checkpoints):
+        found = every_call(along_the_path(p, loss_fn=p.loss), *p.test)
     for pair in zip(found, expected):
         assert_close(*pair, 2e-3)
 

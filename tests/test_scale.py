@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from architectures import build
 from oracle import assert_close
-from problems import NAMES, explainers, trained
+from problems import NAMES, along_the_path, explainers, trained
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -44,6 +44,7 @@ def on_rank(rank, folder):
     indexed = explainers(p, distributed=True)["ekfac"]().use_index(f"{folder}/index", 2)
     results["index"] = indexed.influence(p.test), *indexed.influence(p.test, k=3)
     results["updated"] = indexed.update(TensorDataset(*p.train[4:])).influence(p.test)
+    results["path"] = along_the_path(p, distributed=True).influence(p.test)
     results["norm"], results["brittle"] = with_batch_norm(True), brittle_on_one_shard(True)
     results["tracker"] = tracked(
         nn.parallel.DistributedDataParallel(p.model), p, slice(rank, 24, 2)
@@ -111,6 +112,7 @@ def test_two_ranks_give_the_scores_of_one(tmp_path, monkeypatch):
         updated = indexed.update(TensorDataset(*p.train[4:])).influence(p.test)
         for found, expected in zip([*results["index"], results["updated"]], [*alone, updated]):
             assert_close(found, expected, 1e-2)
+        assert_close(results["path"], along_the_path(p).influence(p.test), 1e-3)
         assert_close(results["norm"], with_batch_norm(False), 1e-3)
         assert_close(results["brittle"], brittle_on_one_shard(False), 1e-3)
         assert_close(results["tracker"], tracked(p.model, p, slice(24)))
