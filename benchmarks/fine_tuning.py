@@ -314,7 +314,7 @@ TUNED_ON = {
         repeats=8,
     ),
 }
-HELD_OUT = {  # no constant was tuned on these
+HELD_OUT = {  # docs/leaderboard.md says how far
     "pythia_news": FineTuning(
         partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
         *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),
