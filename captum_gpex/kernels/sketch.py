@@ -182,16 +182,13 @@ class Sketch(Traced):
         share = tuned.TABLE_SHARE * (float(rest.trace()) or 1) / (float(looked_up.trace()) or 1)
         state = self.state | {f"{n}:right": self.state[f"{n}:right"] * share**0.5 for n in tables}
         gram, size = rest + share * looked_up, len(self.context.train)
-        if (
-            SCALES in state
-        ):  # the more examples there are, the sooner training settles what they share
+        # The more examples there are, the sooner training settles what they share.
+        if SCALES in state:
             weights = _common(rest, size)
             gram -= rest @ weights.T @ weights @ rest
             common = part(others).combine(weights)
-            for name, factor in common.factors.items():
-                state[f"{name}:common"] = factor.dense() * common.scale[:, None, None].to(
-                    state[SCALES]
-                )
+            lengths = common.scale[:, None, None].to(state[SCALES])
+            state |= {f"{name}:common": f.dense() * lengths for name, f in common.factors.items()}
             gain = min(1, tuned.SCALED / size) * spread_of(gram) / spread_of(scale)
             state[SCALES] = state[SCALES] * gain**0.5
         return state | {_UNIT: sample.scale.new_tensor(spread_of(gram) ** -0.5)}
