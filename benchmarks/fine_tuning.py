@@ -121,6 +121,11 @@ def with_lora(build, name, task_type, **options):
     return get_peft_model(build(name), config)
 
 
+def adapted(build, name, layers, head):
+    """An image model with LoRA on these layers, and a head that is trained whole."""
+    return with_lora(build, name, None, target_modules=layers, modules_to_save=[head])
+
+
 @cache
 def _from_timm(name, **options):
     import timm
@@ -280,10 +285,7 @@ TUNED_ON = {
     "vit_lora": FineTuning(
         partial(enlarged, "cifar10_small"),
         300,
-        partial(
-            *(with_lora, partial(image_classifier, classes=10, img_size=64), VIT, None),
-            **{"target_modules": ["qkv"], "modules_to_save": ["head"]},
-        ),
+        partial(adapted, partial(image_classifier, classes=10, img_size=64), VIT, ["qkv"], "head"),
         *(adamw(2e-3), 4, 20),
         absent=("bergson", "EK-FAC"),
     ),
@@ -301,8 +303,7 @@ TUNED_ON = {
         partial(pictures, "kather"),
         400,
         partial(
-            *(with_lora, partial(image_classifier, classes=8, img_size=48), VIT, None),
-            **{"target_modules": ["qkv", "fc2"], "modules_to_save": ["head"]},
+            adapted, partial(image_classifier, classes=8, img_size=48), VIT, ["qkv", "fc2"], "head"
         ),
         *(adamw(1e-3), 3, 16),
         repeats=20,
@@ -335,10 +336,7 @@ HELD_OUT = {  # docs/leaderboard.md says how far
     "dino_lora": FineTuning(
         partial(enlarged, "cifar10_small"),
         240,
-        partial(
-            *(with_lora, dino, DINO, None),
-            **{"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["classifier"]},
-        ),
+        partial(adapted, dino, DINO, ["q_proj", "v_proj"], "classifier"),
         *(adamw(2.5e-3), 4, 12),
         repeats=16,
         absent=("bergson", "EK-FAC"),
