@@ -80,9 +80,10 @@ class LayerInputs:
         def holds(axis: int) -> bool:
             found = self._pooled(batch, axis)
             pairs = ((i, own.get(n), found.get(n)) for i, own in enumerate(alone) for n in names)
-            return len(batch) > 1 and all(_is_row(*pair) for pair in pairs)
+            return all(_is_row(*pair) for pair in pairs)
 
-        return names, [alone[0][n].shape[-1] for n in names], next(filter(holds, (0, 1)), None)
+        axes = (0, 1) if len(batch) > 1 else ()
+        return names, [alone[0][n].shape[-1] for n in names], next(filter(holds, axes), None)
 
     def _pooled(self, batch: Batch, axis: int) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}

@@ -54,7 +54,8 @@ class LinearProbe(Traced):
             residuals.append(wide(rows(problem.descent(batch, zeros))))
         mean, scale = standardisation(x := torch.cat(read), self.inputs.widths, self.inputs.bags)
         x, targets = _directions(x, mean, scale), torch.cat(residuals)
-        values, vectors = torch.linalg.eigh(gram := wide(x) @ wide(x).T)
+        gram = (double := wide(x)) @ double.T
+        values, vectors = torch.linalg.eigh(gram)
         damping = 1 + values / len(x) / tuned.PROBE_RIDGE
         mixing = vectors * (values.clamp(min=1e-4) * damping).rsqrt()
         features, unit = gram @ mixing, normalised(targets)[0]
