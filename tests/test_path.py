@@ -1,6 +1,7 @@
 """Fine-tuned models: the sketch against its dense formula, the path, its base, and retraining."""
 
 import copy
+import math
 from functools import partial
 
 import peft
@@ -20,6 +21,7 @@ from captum_gpex import tuned
 from captum_gpex.errors import InputError
 from captum_gpex.kernels import Path, Sketch
 from captum_gpex.kernels.adapters import redrawn
+from captum_gpex.kernels.layer_inputs import WithSpreads
 from captum_gpex.problem import Network, TrainSet
 
 
@@ -316,12 +318,15 @@ def test_a_classifier_scales_each_logit_on_the_path(adapter, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("sigmoid", [False, True])
-@pytest.mark.parametrize("probed", [12, 512])
-def test_the_linear_probe_is_a_head_trained_on_the_base(probed, sigmoid, seed, monkeypatch):
-    monkeypatch.setattr(tuned, "PROBED", probed)
+@pytest.mark.parametrize(("probed", "spanning"), [(16, 9), (20, 9), (20, 20)])
+def test_the_linear_probe_is_a_head_trained_on_the_base(
+    probed, spanning, sigmoid, seed, monkeypatch
+):
+    for name, value in ("PROBED", probed), ("PROBE_SPAN", spanning), ("PROBE_SIZE", 16):
+        monkeypatch.setattr(tuned, name, value)
     torch.manual_seed(seed)
-    base = nn.Sequential(nn.Linear(14, 16), nn.Tanh(), nn.Linear(16, 3)).double()
-    x, y, model = torch.randn(24, 14).double(), torch.randint(3, (24,)), nudged(base)
+    base = nn.Sequential(nn.Linear(7, 4), nn.Tanh(), nn.Flatten(), nn.Linear(20, 3)).double()
+    x, y, model = torch.randn(24, 5, 7).double(), torch.randint(3, (24,)), nudged(base)
     y = (torch.rand(24, 3) < 0.4).double() if sigmoid else y
     loss = (
         nn.BCEWithLogitsLoss(reduction="sum") if sigmoid else nn.CrossEntropyLoss(reduction="sum")
@@ -331,14 +336,16 @@ def test_the_linear_probe_is_a_head_trained_on_the_base(probed, sigmoid, seed, m
     found = explainer.breakdown((x[20:], y[20:]), torch.arange(20), by="layer")["(linear probe)"]
 
     own = TrainSet(train).spread(probed)
-    layers = [layer - layer[own].mean(0) for layer in (x, base[:2](x).detach())]
-    inputs = F.normalize(torch.cat([layer / layer[own].norm() for layer in layers], 1))
+    few, length = TrainSet(train).spread(spanning, own), (probed / 16) ** 0.5
+    layers = x.mean(1), x.std(1, correction=0), base[:3](x).detach()
+    layers = [layer - layer[few].mean(0) for layer in layers]
+    inputs = F.normalize(torch.cat([layer / layer[few].norm() for layer in layers], 1))
     inputs = F.pad(inputs, (0, 1), value=tuned.PROBE_BIAS)
-    head = torch.zeros(31, 3).double().requires_grad_()
-    descent = torch.optim.SGD(
-        [head], tuned.PROBE_RATE * (2 if sigmoid else 3) ** 0.5 / 30 / len(own)
-    )
-    for _ in range(30):
+    inputs = inputs @ inputs[few].pinverse() @ inputs[few]
+    head, steps = torch.zeros(35, 3).double().requires_grad_(), math.ceil(30 * length)
+    rate = tuned.PROBE_RATE * length * (2 if sigmoid else 3) ** 0.5 / steps / probed
+    descent = torch.optim.SGD([head], rate)
+    for _ in range(steps):
         descent.zero_grad()
         loss(inputs[own] @ head, y[own]).backward()
         descent.step()
@@ -346,16 +353,26 @@ def test_the_linear_probe_is_a_head_trained_on_the_base(probed, sigmoid, seed, m
     def residual(logits):
         return -torch.func.grad(loss)(logits.detach(), y)
 
-    span = inputs[own].pinverse() @ inputs[own]
-    kernel = (
-        inputs
-        @ span
-        @ (torch.eye(31) + inputs[own].T @ inputs[own] / len(own) / tuned.PROBE_RIDGE).inverse()
-    )
+    ridge = tuned.PROBE_RIDGE / length * torch.eye(35)
+    kernel = inputs @ (inputs[own].T @ inputs[own] / probed + ridge).inverse()
     probe, final = residual(inputs @ head), residual(model(x))
     asked = final if sigmoid else F.normalize(probe, torch.inf) * final.abs().amax(1, keepdim=True)
     expected = (kernel @ inputs.T * (asked @ probe.T))[20:, :20]
     assert_close(found / found.norm(), expected / expected.norm(), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_spreads_are_those_of_each_cell_and_rounding_makes_none(dtype, monkeypatch):
+    monkeypatch.setattr("captum_gpex.kernels.layer_inputs._MAP_NUMBERS", 8)
+    x = torch.randn(6, 2, 6, 6, generator=torch.Generator().manual_seed(0)) * 300
+    x[:, 1] = x[:, 1, :1, :1]
+    model = nn.Sequential(nn.Conv2d(2, 3, 6), nn.Flatten()).to(dtype)
+    data = TensorDataset(x := x.to(dtype), torch.arange(6) % 3)
+    problem = cg.TargetDerivative(model, data).fit()._engine.problem
+    found = WithSpreads(problem)(problem.train.read(torch.arange(6))).view(6, 2, 2, 2, 2)
+    spread, mean = torch.std_mean(x.double().view(6, 2, 2, 3, 2, 3), (3, 5), correction=0)
+    assert_close(found, torch.stack([mean, spread], 1), 1e-5)
+    assert not found[:, 1, 1].any()
 
 
 def test_a_probe_without_a_base_leaves_the_models_outputs_alone(monkeypatch):

@@ -11,7 +11,7 @@ from ..engine import Importance, Term, fitted
 from ..errors import InputError
 from ..kernels import Sketch
 from ..kernels.base import Sum
-from ..kernels.layer_inputs import LayerInputs
+from ..kernels.layer_inputs import LayerInputs, WithSpreads
 from ..kernels.linear_probe import LinearProbe
 from ..kernels.path import between, trained_names
 from ..kernels.shortcut import token_ids
@@ -71,14 +71,16 @@ def _path(
 
 def _probe(problem: Problem, base: Weights) -> Sequence[Term]:
     """A classifier's linear probe, unless its layers' inputs cannot be told apart by example."""
+    tokens = token_ids(problem.probe.batch) is not None
     try:
-        inputs, logits = LayerInputs(problem), problem.network.prediction(problem.probe.outputs)
+        inputs = (LayerInputs if tokens else WithSpreads)(problem)
+        logits = problem.network.prediction(problem.probe.outputs)
     except InputError:  # the model has no layers
         return ()
     if not inputs.together or logits.shape != problem.probe.outputs.shape:
         return ()
-    share = tuned.PROBE_SHARES[token_ids(problem.probe.batch) is not None]
-    return fitted(problem, Sum([LinearProbe(inputs.layout)], share, base), Residual(1, None))
+    kernel = Sum([LinearProbe(inputs.layout, not tokens)], tuned.PROBE_SHARES[tokens], base)
+    return fitted(problem, kernel, Residual(1, None))
 
 
 def _importance(problem: Problem, adapter: bool) -> Importance:

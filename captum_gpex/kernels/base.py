@@ -44,7 +44,7 @@ class Kernel(ABC):
 
     context: Problem
     state: State
-    fits_data = False  # whether `fit` is worth keeping on disk, and all that it sets is its result
+    fits_data = False  # whether `fit` is worth keeping on disk, and `restore` can stand in for it
     shows_network = True  # whether the outputs of a trace are the network's
     _unbound: Kernel
 

@@ -6,6 +6,7 @@ another. What every run learns is to give examples with like features like outpu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,10 +20,10 @@ from ..gradients import Features, Outer, Trace, normalised
 from ..problem import Batch, Problem
 from ..tensors import product, rows, spread_of, wide
 from .base import Kernel, State, Traced
-from .layer_inputs import LayerInputs, Layout, standardisation
+from .layer_inputs import LayerInputs, Layout, WithSpreads, standardisation
 
-_NAME = "(linear probe)"
-_STEPS = 30
+_NAME, _TASK = "(linear probe)", "Linear probe"
+_STEPS = 30  # of the head, on a training set of the usual size
 
 
 class LinearProbe(Traced):
@@ -30,6 +31,7 @@ class LinearProbe(Traced):
 
     Args:
         layout: That of the network's `LayerInputs`.
+        spreads: Whether those are `WithSpreads`.
     """
 
     inputs: LayerInputs
@@ -37,33 +39,34 @@ class LinearProbe(Traced):
     fits_data = True
     shows_network = False
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, spreads: bool) -> None:
+        self.layout, self.spreads = layout, spreads
 
     def bind(self, problem: Problem) -> Kernel:
         bound: Any = super().bind(problem)
-        bound.inputs, bound.known = LayerInputs(problem, layout=self.layout), {}
+        bound.inputs = (WithSpreads if self.spreads else LayerInputs)(problem, layout=self.layout)
+        bound.known = {}
         return bound
 
     def fit(self) -> State:
-        problem, indices, read, residuals = self.context, [], [], []
-        for batch in problem.train.batches(problem.train.spread(tuned.PROBED), "Linear probe"):
+        problem, train = self.context, self.context.train
+        sample, indices, read, residuals = train.spread(tuned.PROBED), [], [], []
+        self.state = self._span(train.spread(tuned.PROBE_SPAN, sample))
+        for batch in train.batches(sample, _TASK):
             indices += batch.indices.tolist()
-            read.append(self.inputs(batch))
+            read.append(self._coordinates(batch))
             zeros = problem.probe.outputs.new_zeros(len(batch), *problem.probe.outputs.shape[1:])
             residuals.append(wide(rows(problem.descent(batch, zeros))))
-        mean, scale = standardisation(x := torch.cat(read), self.inputs.widths, self.inputs.bags)
-        x, targets = _directions(x, mean, scale), torch.cat(residuals)
-        gram = (double := wide(x)) @ double.T
-        values, vectors = torch.linalg.eigh(gram)
-        damping = 1 + values / len(x) / tuned.PROBE_RIDGE
-        mixing = vectors * (values.clamp(min=1e-4) * damping).rsqrt()
-        features, unit = gram @ mixing, normalised(targets)[0]
+        x, targets = wide(torch.cat(read)), torch.cat(residuals)
+        length = (len(x) / tuned.PROBE_SIZE) ** tuned.PROBE_GROWTH  # of the head's training
+        values, vectors = torch.linalg.eigh(x.T @ x / len(x))
+        damping = 1 + values * length / tuned.PROBE_RIDGE
+        features, unit = x @ (mixing := vectors * damping.rsqrt()), normalised(targets)[0]
         gain = spread_of(features @ features.T * (unit @ unit.T)) ** -0.5
-        head = damping[:, None] * features.T @ self._dual(gram, targets) / gain
-        self.known = dict(zip(indices, (gain * features).to(mean)))
-        state = {"mean": mean, "scale": scale, "basis": (gain * mixing.T).to(x) @ x, "head": head}
-        return {name: value.to(mean) for name, value in state.items()}
+        head = damping[:, None] * mixing.T @ self._head(x, targets, length) / gain
+        basis = self.state["basis"]
+        self.known = dict(zip(indices, (gain * features).to(basis)))
+        return self.state | {"basis": (gain * mixing.T).to(basis) @ basis, "head": head.to(basis)}
 
     @contextmanager
     def trace(self, batch: Batch) -> Iterator[Trace]:
@@ -81,18 +84,30 @@ class LinearProbe(Traced):
         )
 
     def settings(self) -> dict[str, Any]:
-        return {"layout": self.layout}
+        return {"layout": self.layout, "spreads": self.spreads}
 
-    def _dual(self, gram: Tensor, residuals: Tensor) -> Tensor:
-        """Each example's weight in the head after a brief descent, from its residual at zero."""
+    def _span(self, sample: Tensor) -> State:
+        """How to standardise the inputs, and an orthonormal basis of those of these examples."""
+        batches = self.context.train.batches(sample, _TASK)
+        indices, read = zip(*((batch.indices, self.inputs(batch)) for batch in batches))
+        mean, scale = standardisation(x := torch.cat(read), self.inputs.widths, self.inputs.bags)
+        double = wide(x := _directions(x, mean, scale))
+        values, vectors = torch.linalg.eigh(gram := double @ double.T)
+        mixing = vectors * values.clamp(min=1e-4).rsqrt()
+        self.known = dict(zip(torch.cat(indices).tolist(), (gram @ mixing).to(x)))
+        return {"mean": mean, "scale": scale, "basis": mixing.T.to(x) @ x}
+
+    def _head(self, x: Tensor, residuals: Tensor, length: float) -> Tensor:
+        """Its weights after a brief descent, from the examples' residuals at zero."""
         softmax = self.context.objective.link == "softmax"
         link = (lambda logits: logits.softmax(1)) if softmax else torch.sigmoid
-        chance = link(dual := torch.zeros_like(residuals))[0, 0]
+        head, steps = x.new_zeros(x.shape[1], residuals.shape[1]), math.ceil(_STEPS * length)
+        chance = link(head)[0, 0]
         weights = residuals.abs().amax(1, keepdim=True) / (1 - chance)
-        rate = tuned.PROBE_RATE * chance**-0.5 / _STEPS / weights.sum().clamp(min=1e-300)
-        for _ in range(_STEPS):
-            dual += rate * (residuals - weights * (link(gram @ dual) - chance))
-        return dual
+        rate = tuned.PROBE_RATE * length / steps * chance**-0.5 / weights.sum().clamp(min=1e-300)
+        for _ in range(steps):
+            head += rate * x.T @ (residuals - weights * (link(x @ head) - chance))
+        return head
 
     def _coordinates(self, batch: Batch) -> Tensor:
         """`φ`. The examples that the fit has read need no second pass."""
