@@ -11,6 +11,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -21,13 +22,14 @@ from torch.utils.data import DataLoader, default_collate
 from benchmarks.datasets import images, text_rows
 
 IGNORED = -100
-BERT = "google/bert_uncased_L-2_H-128_A-2"
+BERT, E5 = "google/bert_uncased_L-2_H-128_A-2", "intfloat/e5-small-v2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PYTHIA = "EleutherAI/pythia-14m"
 DISTILGPT2 = "distilbert/distilgpt2"
 T5 = "google-t5/t5-small"
 RESNET, DEIT = "resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k"
 CONVNEXT, MOBILENET = "convnext_atto.d2_in1k", "mobilenetv3_small_100.lamb_in1k"
+REGNET, EFFICIENTNET = "regnety_002.pycls_in1k", "efficientnet_b0.ra_in1k"
 DINO = "facebook/dinov2-small"
 VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
@@ -104,6 +106,24 @@ def classifier(name):
     if hasattr(model, "pre_classifier"):
         nn.init.normal_(model.pre_classifier.weight, std=0.02)
     return model
+
+
+class StaticEmbeddings(nn.Module):
+    """A new head on the mean of a text's vectors in a pretrained table."""
+
+    def __init__(self, name):
+        super().__init__()
+        with torch.random.fork_rng():
+            self.encoder = copy.deepcopy(_downloaded("AutoModel", name))
+        self.config = self.encoder.config
+        self.encoder.encoder = self.encoder.pooler = None
+        self.head = nn.Linear(self.config.hidden_size, 2)
+
+    def forward(self, input_ids, attention_mask):
+        weights = nn.functional.normalize(attention_mask.float(), 1)[..., None]
+        return SimpleNamespace(
+            logits=self.head((self.encoder.embeddings(input_ids) * weights).sum(1))
+        )
 
 
 def language_model(name):
@@ -314,20 +334,6 @@ TUNED_ON = {
         *(4000, partial(classifier, BERT), adamw(3e-4), 2, 32),
         repeats=8,
     ),
-}
-HELD_OUT = {  # docs/leaderboard.md says how far
-    "pythia_news": FineTuning(
-        partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
-        *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),
-        repeats=10,
-        absent=("dattri", "EK-FAC"),
-    ),
-    "t5_lora": FineTuning(
-        partial(halved, T5, "agnews2", 8),
-        *(160, partial(with_lora, language_model, T5, "SEQ_2_SEQ_LM"), adamw(3e-3), 3, 10),
-        queries=60,
-        absent=("dattri", "bergson", "EK-FAC"),
-    ),
     "minilm": FineTuning(
         partial(tokenized, MINILM, "agnews2", 16),
         *(400, partial(classifier, MINILM), adamw(1e-4), 2),
@@ -341,6 +347,11 @@ HELD_OUT = {  # docs/leaderboard.md says how far
         repeats=16,
         absent=("bergson", "EK-FAC"),
     ),
+    "static": FineTuning(
+        partial(tokenized, BERT, "agnews2", 32),
+        *(800, partial(StaticEmbeddings, BERT), adamw(2e-3), 3),
+        repeats=20,
+    ),
     "mobilenet": FineTuning(
         partial(enlarged, "kather"),
         *(400, partial(image_classifier, MOBILENET, 8), adamw(1e-4), 4, 16),
@@ -351,6 +362,50 @@ HELD_OUT = {  # docs/leaderboard.md says how far
         *(1600, partial(image_classifier, CONVNEXT, 8), adamw(3e-4), 2, 25),
         halves=30,
         repeats=6,
+    ),
+}
+HELD_OUT = {  # these had no say in the method or its constants
+    "pythia_news": FineTuning(
+        partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
+        *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),
+        repeats=10,
+        absent=("dattri", "EK-FAC"),
+    ),
+    "t5_lora": FineTuning(
+        partial(halved, T5, "agnews2", 8),
+        *(160, partial(with_lora, language_model, T5, "SEQ_2_SEQ_LM"), adamw(3e-3), 3, 10),
+        queries=60,
+        absent=("dattri", "bergson", "EK-FAC"),
+    ),
+    "e5_lora": FineTuning(
+        partial(tokenized, E5, "agnews2", 16),
+        *(360, partial(with_lora, classifier, E5, "SEQ_CLS"), adamw(2e-3), 3, 12),
+        repeats=16,
+        absent=("dattri", "bergson", "EK-FAC"),
+    ),
+    "static_2000": FineTuning(
+        partial(tokenized, MINILM, "toxicity", 40),
+        *(2000, partial(StaticEmbeddings, MINILM), adamw(1e-3), 2, 50),
+        repeats=12,
+    ),
+    "regnet": FineTuning(
+        partial(enlarged, "cifar10_small"),
+        *(600, partial(image_classifier, REGNET, 10), adamw(3e-4), 4, 12),
+        repeats=20,
+    ),
+    "efficientnet": FineTuning(
+        partial(pictures, "kather"),
+        *(400, partial(image_classifier, EFFICIENTNET, 8), adamw(2e-4), 4, 20),
+        repeats=20,
+    ),
+    "vit_lora_2000": FineTuning(
+        partial(pictures, "kather"),
+        2000,
+        partial(adapted, partial(image_classifier, classes=8, img_size=48), VIT, ["qkv"], "head"),
+        *(adamw(1.5e-3), 2, 32),
+        halves=30,
+        repeats=12,
+        absent=("dattri", "bergson", "EK-FAC"),
     ),
 }
 FINE_TUNINGS = TUNED_ON | HELD_OUT

@@ -46,14 +46,14 @@ def regression(seed=0):
     return model, TensorDataset(x, torch.randn(30, 1).double())
 
 
-def side(gradients, kept):
+def side(gradients, kept, knee=tuned.KNEE):
     """`Lᵀ L` for matrices (examples, this side, the other)."""
     covariance = torch.einsum("nij,nkj->ik", gradients, gradients)
     covariance /= covariance.diag().mean()
     scales = (covariance.diag() + 1e-3) ** -0.25
     values, vectors = torch.linalg.eigh(scales[:, None] * covariance * scales)
     vectors = scales[:, None] * vectors[:, -kept:]
-    return vectors / (1 + values[-kept:] / values.mean() / tuned.KNEE) @ vectors.T
+    return vectors / (1 + values[-kept:] / values.mean() / knee) @ vectors.T
 
 
 def gradients(model, x):
@@ -116,6 +116,23 @@ def test_the_sketch_is_the_dense_formula(rank, seed):
     expected = dense_sketch(own, own, rank)(own, own) * 2 * (y - model(x).detach()).T / len(x)
     found = cg.TargetDerivative(model, train, kernel=Sketch(rank=rank), batch_size=7)
     assert_close(found.attribute(x), expected, 5e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tables_rows_count_inversely_to_their_gradient_and_it_as_much_as_adam_moves_it(seed):
+    torch.manual_seed(seed)
+    layers = nn.Embedding(40, 4), nn.Tanh(), nn.Flatten(), nn.Linear(12, 1, bias=False)
+    model, x = nn.Sequential(*layers).double(), torch.rand(30, 40).argsort(1)[:, :3]
+    y = model(x).detach() + 1
+    table, head = gradients(model, x)
+    squares = table.square().sum((0, 2))
+    usual = squares[squares > 0].median()
+    rows = tuned.TABLE_SHARE * (4 * usual) ** 0.5 / (usual + squares)
+    moved = rows[:, None] * table @ side(table.mT, 4, math.inf)
+    other = side(head, 1) @ head @ side(head.mT, 12) / head.square().sum(0).mean().sqrt()
+    expected = moved.flatten(1) @ table.flatten(1).T + other.flatten(1) @ head.flatten(1).T
+    found = cg.TargetDerivative(model, TensorDataset(x, y), kernel=Sketch(), batch_size=7)
+    assert_close(F.normalize(found.attribute(x)), F.normalize(expected), 5e-3)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -1,6 +1,7 @@
 """Small stand-ins `L G Rᵀ` for gradient matrices `G`, fitted to a sample of them.
 
 Each side scales its coordinates as Adam would, keeps the strongest directions, and whitens them.
+A table keeps its rows apart, and each counts inversely to how much gradient it gets.
 """
 
 from __future__ import annotations
@@ -67,7 +68,9 @@ class Moments:
             left, right = (total(self.sums.pop(f"{name}:{side}")) for side in ("left", "right"))
             if name in self.tables:
                 usual = left[left > 0].median().nan_to_num(1)
-                pair = (1 + left[0] / usual) ** -0.25, self._side(right, rank // 2)
+                gain = (tuned.TABLE_SHARE * (usual / shape[1]) ** -0.5) ** 0.5
+                # A row is met too seldom for training to settle its strong directions.
+                pair = gain * (1 + left[0] / usual).rsqrt(), self._side(right, rank // 2, False)
             else:
                 kept = max(rank, rank**2 // min(shape))
                 square = float(left[0].sum()) / shape[0] / shape[1]
@@ -85,7 +88,7 @@ class Moments:
         self.sums[key][0] += squares.sum(0)
         self.sums[key][1:] += product(product(self.probes[vectors.shape[1]], vectors), vectors.T)
 
-    def _side(self, sums: Tensor, kept: int) -> Tensor:
+    def _side(self, sums: Tensor, kept: int, whiten: bool = True) -> Tensor:
         """`(1 + λ / KNEE)^−½ uᵀ S` for the strongest eigenpairs of `S C S`, over their mean."""
         size, unit = sums.shape[1], wide(sums) / wide(sums)[0].mean().clamp(min=1e-300)
         scales = (unit[0] + _FAINT) ** -0.25
@@ -98,9 +101,8 @@ class Moments:
         values, vectors = torch.linalg.eigh(root @ root.T)
         values, directions = values[-kept:], vectors.T[-kept:] @ root
         faint = 0 if kept >= size == len(root) else 10 * shift
-        return (
-            directions * ((values + faint) * (1 + values / tuned.KNEE)).rsqrt()[:, None] * scales
-        ).to(sums)
+        squares = (values + faint) * (1 + whiten * values / tuned.KNEE)
+        return (directions * squares.rsqrt()[:, None] * scales).to(sums)
 
 
 def sketched(gradients: Features, sides: Sides) -> Features:

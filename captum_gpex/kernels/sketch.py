@@ -80,7 +80,7 @@ class Sketch(Traced):
         self.state = moments.sides(self.rank or 0, train.total, jacobian.redrawn)
         if problem.objective.link and probe.outputs.ndim <= 2:
             self.state[SCALES] = jacobian.like.new_ones(1)
-        if jacobian.tables or not reads:
+        if not reads:
             batches = train.batches(train.spread(tuned.SAMPLE // 2), _TASK)
             margins = Features.concatenate([*map(self._margins, batches)])
             self.state = self._balanced(margins)
@@ -179,9 +179,7 @@ class Sketch(Traced):
         tables = self.jacobian.tables
         others = set(self.jacobian.shapes) - tables
         looked_up, rest, scale = (f.inner(f) for f in map(part, (tables, others, {SCALES})))
-        share = tuned.TABLE_SHARE * (float(rest.trace()) or 1) / (float(looked_up.trace()) or 1)
-        state = self.state | {f"{n}:right": self.state[f"{n}:right"] * share**0.5 for n in tables}
-        gram, size = rest + share * looked_up, len(self.context.train)
+        state, gram, size = dict(self.state), rest + looked_up, len(self.context.train)
         # The more examples there are, the sooner training settles what they share.
         if SCALES in state:
             weights = _common(rest, size)
