@@ -170,8 +170,9 @@ def lds(benches, options):
     found = {}
     for group, tasks in ("held-out", HELD_OUT), ("tuned", TUNED_ON):
         if names := [name for name in tasks if name in benches]:
-            found[f"{group}-lds"] = tables.datamodeling({n: reports[n] for n in names}, OURS, PEERS)
-            found[f"{group}-seconds"] = tables.seconds({n: seconds[n] for n in names})
+            scores, times = ({n: each[n] for n in names} for each in (reports, seconds))
+            found[f"{group}-lds"] = tables.datamodeling(scores, OURS, PEERS, turned=True)
+            found[f"{group}-seconds"] = tables.seconds(times, turned=True)
     return found
 
 
@@ -219,7 +220,7 @@ def deletion(benches, options):
 
 def draw(reports, seconds):
     """Accuracy against time, with a panel for each task."""
-    figure, axes = plt.subplots(4, -(-len(reports) // 4), figsize=(12, 10), layout="constrained")
+    figure, axes = plt.subplots(5, -(-len(reports) // 5), figsize=(12, 12), layout="constrained")
     marks = {}
     for panel, (name, report) in zip(axes.flat, reports.items()):
         marks["ceiling"] = panel.axhline(report.ceiling, color="grey", linestyle=":")

@@ -17,12 +17,13 @@ EXPECTED = [
 ]
 
 
-def markdown(columns):
+def markdown(columns, turned=False):
     rows = dict.fromkeys(row for cells in columns.values() for row in cells)
     rows = sorted(rows, key=lambda row: row.startswith("*"))  # summaries come last
-    lines = [["", *columns], ["---"] * (len(columns) + 1)]
+    lines = [["", *columns]]
     lines += [[row, *(cells.get(row, "") for cells in columns.values())] for row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    head, *body = zip(*lines) if turned else lines
+    return "\n".join(f"| {' | '.join(line)} |" for line in (head, ["---"] * len(head), *body))
 
 
 def by_rows(rows):
@@ -45,7 +46,7 @@ def estimates(columns, digits):
     return markdown({heading: _cells(values, digits) for heading, values in columns.items()})
 
 
-def datamodeling(reports, ours=RECOMMENDED, peers=PEERS):
+def datamodeling(reports, ours=RECOMMENDED, peers=PEERS, turned=False):
     """With the share of the gap from the best peer to the ceiling that each of `ours` closes."""
 
     def column(report):
@@ -58,7 +59,7 @@ def datamodeling(reports, ours=RECOMMENDED, peers=PEERS):
         }
         return _cells(report.lds, 2) | {"*ceiling*": f"*{report.ceiling:.2f}*"} | shares
 
-    return markdown({task: column(report) for task, report in reports.items()})
+    return markdown({task: column(report) for task, report in reports.items()}, turned)
 
 
 def deletion(reports):
@@ -91,5 +92,6 @@ def overlaps(reports):
     return markdown({t: {row: cell(r, row) for row in r.names} for t, r in reports.items()})
 
 
-def seconds(columns):
-    return markdown({h: {row: f"{s:.1f}" for row, s in v.items()} for h, v in columns.items()})
+def seconds(columns, turned=False):
+    cells = {h: {row: f"{s:.1f}" for row, s in v.items()} for h, v in columns.items()}
+    return markdown(cells, turned)
