@@ -203,7 +203,7 @@ class FineTuning:
     """`data(size, queries, folder)` gives the rows, and `model()` the model before fine-tuning.
     The learning rate falls linearly to zero. `absent` entrants
     are not run: TRAK's projection of a whole model takes many times as long as all the rest,
-    as does kronfluence on a ResNet, and bergson explains language models alone."""
+    as does kronfluence on a ResNet. On the RegNet its scores are NaN, and bergson explains language models alone."""
 
     data: Callable
     size: int
@@ -380,7 +380,7 @@ HELD_OUT = {  # these had no say in the method or its constants
     "e5_lora": FineTuning(
         partial(tokenized, E5, "agnews2", 16),
         *(360, partial(with_lora, classifier, E5, "SEQ_CLS"), adamw(2e-3), 3, 12),
-        repeats=16,
+        repeats=40,
         absent=("dattri", "bergson", "EK-FAC"),
     ),
     "static_2000": FineTuning(
@@ -392,6 +392,7 @@ HELD_OUT = {  # these had no say in the method or its constants
         partial(enlarged, "cifar10_small"),
         *(600, partial(image_classifier, REGNET, 10), adamw(3e-4), 4, 12),
         repeats=20,
+        absent=("dattri", "bergson", "kronfluence"),
     ),
     "efficientnet": FineTuning(
         partial(pictures, "kather"),

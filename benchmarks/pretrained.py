@@ -40,7 +40,7 @@ def recommended(model, rows, queries, **options):
 
 
 def ekfac(model, rows, queries):
-    """kronfluence's estimator, for the task on which kronfluence takes too long."""
+    """kronfluence's estimator, for the tasks on which kronfluence takes too long or fails."""
     kernel, loader = cg.kernels.Influence("ekfac"), DataLoader(rows, collate_fn=collate)
     explainer = cg.TargetDerivative(model, loader, kernel=kernel)
     return explainer.influence(collate(queries), show_progress=False)

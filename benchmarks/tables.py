@@ -55,7 +55,7 @@ def datamodeling(reports, ours=RECOMMENDED, peers=PEERS, turned=False):
         shares = {
             f"**{row}: share of the gap**": f"**{(lds[row] - best) / (report.ceiling - best):.0%}**"
             for row in ours
-            if row in lds and best is not None
+            if row in lds and best is not None and best < report.ceiling
         }
         return _cells(report.lds, 2) | {"*ceiling*": f"*{report.ceiling:.2f}*"} | shares
 

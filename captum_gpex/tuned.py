@@ -53,7 +53,8 @@ DECAY, BIAS = 0.9, 0.35  # in the shortcut: a token's weight, for each step back
 # A classifier's linear probe.
 PROBED, PROBE_SPAN = 2048, 512  # examples to which it is fitted; those that span its features
 PROBE_SIZE, PROBE_GROWTH = 400, 0.5  # the rate grows, and the ridge shrinks, as (n / size)^growth
-PROBE_SHARES = (4.0, 0.4)  # its spread, relative to the sketch's; the second if it reads tokens
+PROBE_SHARES = (4.0, 1.5)  # its spread, relative to the sketch's; the second without a base
+TOKEN_PROBE_SHARE = 0.4  # the same, if the model reads tokens
 PROBE_RIDGE, PROBE_BIAS = 0.025, 0.3  # added to the covariance of unit vectors; a constant input
 PROBE_RATE = 60.0  # the sum of its steps on the mean loss, over the root of the number of classes
 

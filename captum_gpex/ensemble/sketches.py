@@ -79,7 +79,8 @@ def _probe(problem: Problem, base: Weights) -> Sequence[Term]:
         return ()
     if not inputs.together or logits.shape != problem.probe.outputs.shape:
         return ()
-    kernel = Sum([LinearProbe(inputs.layout, not tokens)], tuned.PROBE_SHARES[tokens], base)
+    share = tuned.TOKEN_PROBE_SHARE if tokens else tuned.PROBE_SHARES[not base]
+    kernel = Sum([LinearProbe(inputs.layout, not tokens)], share, base)
     return fitted(problem, kernel, Residual(1, None))
 
 
