@@ -201,9 +201,9 @@ def prediction_score(logits, labels):
 @dataclass(frozen=True)
 class FineTuning:
     """`data(size, queries, folder)` gives the rows, and `model()` the model before fine-tuning.
-    The learning rate falls linearly to zero. `absent` entrants
-    are not run: TRAK's projection of a whole model takes many times as long as all the rest,
-    as does kronfluence on a ResNet. On the RegNet its scores are NaN, and bergson explains language models alone."""
+    The learning rate falls linearly to zero. `absent` entrants are not run: TRAK's projection of a
+    whole model takes many times as long as all the rest, as does kronfluence on a ResNet. On the
+    RegNet kronfluence's scores are NaN. bergson explains language models alone."""
 
     data: Callable
     size: int

@@ -88,6 +88,7 @@ FOR_TOKENS = {
     "no shortcut, and plain lengths": {"kernels.sketch.tokens_of": lambda *_: None},
 }
 SPECIAL = {
+    "no base": {"problem.origin._loaded_from": lambda _: {}},
     "no tables": {"tuned.TABLE_SHARE": 0},
     "no other starts of an adapter": {"tuned.REDRAWN": 0},
     "an adapter's final residuals": {"tuned.ADAPTER": 0},
@@ -180,7 +181,7 @@ def ablation(benches, options):
     def changes(bench):
         text, lora = isinstance(row := bench.rows[0], dict), hasattr(bench.model, "peft_config")
         tokens = text and row["labels"].ndim > 0
-        special = compress(SPECIAL, (text and not lora, lora, lora and not tokens))
+        special = compress(SPECIAL, (not lora, text and not lora, lora, lora and not tokens))
         rows = bench.entrants([*ABLATIONS, *(FOR_TOKENS if tokens else FOR_CLASSES), *special])
         report = bench.report(["recommended", *rows])
         return {row: report.compare(row, "recommended")["lds"] for row in rows}

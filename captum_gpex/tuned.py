@@ -23,6 +23,7 @@ class Schedule(NamedTuple):
 
 # Which recipe.
 FINE_TUNED = 1_000_000  # parameters, frozen ones too, beyond which a model with a base is large
+DEEP = 32  # matrices, beyond which that holds without a base too
 PARAMETERS = 4_000_000  # the most that EK-FAC covers; the whitened curvature takes four times that
 FACTORS = 2**25  # numbers in one EK-FAC curvature
 OUTPUTS = 2**14  # of one example, beyond which a model is large

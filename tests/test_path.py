@@ -392,6 +392,14 @@ def test_spreads_are_those_of_each_cell_and_rounding_makes_none(dtype, monkeypat
     assert not found[:, 1, 1].any()
 
 
+@pytest.mark.parametrize(("depth", "recipe"), [(2, "influence"), (40, "Sketch")])
+def test_a_deep_network_without_a_base_gets_the_sketch(depth, recipe):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(depth)))
+    train = TensorDataset(torch.randn(20, 3), torch.arange(20) % 3)
+    assert recipe in repr(cg.recommended(model, train, replicas=0).fit())
+
+
 def test_a_probe_without_a_base_leaves_the_models_outputs_alone(monkeypatch):
     monkeypatch.setattr("captum_gpex.tuned.PARAMETERS", 0)
     torch.manual_seed(0)

@@ -53,7 +53,9 @@ def is_small(problem: Problem, origin: Origin) -> bool:
     """Whether a curvature on whole gradients is affordable, at many sets of weights."""
     network = problem.network
     names = network.parameter_names()
-    fine_tuned = origin.changed and size(problem, network.named) > tuned.FINE_TUNED
+    # A deep network is most likely pretrained, also where its base cannot be found.
+    deep = sum(parameter.ndim > 1 for parameter in network.named.values()) > tuned.DEEP
+    fine_tuned = (origin.changed or deep) and size(problem, network.named) > tuned.FINE_TUNED
     if fine_tuned or problem.width > tuned.OUTPUTS or size(problem, names) > 4 * tuned.PARAMETERS:
         return False
     tangent = NTK().bind(problem)
