@@ -25,7 +25,6 @@ from benchmarks import pretrained_peers, tables
 from benchmarks.fine_tuning import FINE_TUNINGS, HELD_OUT, TUNED_ON, collate, measured
 from benchmarks.leaderboard import EXPLAINED_SEED, ROOT, chosen, pictures, publish
 from benchmarks.results import kept
-from captum_gpex.kernels.layer_inputs import LayerInputs
 from captum_gpex.metrics.datamodeling import DatamodelingReport
 from captum_gpex.metrics.deletion import DeletionReport
 from captum_gpex.storage.digest import digest
@@ -74,10 +73,6 @@ ABLATIONS = {
 }
 FOR_CLASSES = {
     "no linear probe": {"ensemble.sketches._probe": lambda *_: ()},
-    "no spreads in the probe": {
-        "kernels.linear_probe.WithSpreads": LayerInputs,
-        "ensemble.sketches.WithSpreads": LayerInputs,
-    },
     "one length of the probe's training": {"tuned.PROBE_GROWTH": 0},
     "no scales": {"tuned.SCALED": 0},
     "no damping of common directions": {"tuned.RIDGE": 1e12},

@@ -21,7 +21,6 @@ from captum_gpex import tuned
 from captum_gpex.errors import InputError
 from captum_gpex.kernels import Path, Sketch
 from captum_gpex.kernels.adapters import redrawn
-from captum_gpex.kernels.layer_inputs import WithSpreads
 from captum_gpex.problem import Network, TrainSet
 
 
@@ -354,12 +353,12 @@ def test_the_linear_probe_is_a_head_trained_on_the_base(
 
     own = TrainSet(train).spread(probed)
     few, length = TrainSet(train).spread(spanning, own), (probed / 16) ** 0.5
-    layers = x.mean(1), x.std(1, correction=0), base[:3](x).detach()
+    layers = x.mean(1), base[:3](x).detach()
     layers = [layer - layer[few].mean(0) for layer in layers]
     inputs = F.normalize(torch.cat([layer / layer[few].norm() for layer in layers], 1))
     inputs = F.pad(inputs, (0, 1), value=tuned.PROBE_BIAS)
     inputs = inputs @ inputs[few].pinverse() @ inputs[few]
-    head, steps = torch.zeros(35, 3).double().requires_grad_(), math.ceil(30 * length)
+    head, steps = torch.zeros(28, 3).double().requires_grad_(), math.ceil(30 * length)
     rate = tuned.PROBE_RATE * length * (2 if sigmoid else 3) ** 0.5 / steps / probed
     descent = torch.optim.SGD([head], rate)
     for _ in range(steps):
@@ -370,26 +369,12 @@ def test_the_linear_probe_is_a_head_trained_on_the_base(
     def residual(logits):
         return -torch.func.grad(loss)(logits.detach(), y)
 
-    ridge = tuned.PROBE_RIDGE / length * torch.eye(35)
+    ridge = tuned.PROBE_RIDGE / length * torch.eye(28)
     kernel = inputs @ (inputs[own].T @ inputs[own] / probed + ridge).inverse()
     probe, final = residual(inputs @ head), residual(model(x))
     asked = final if sigmoid else F.normalize(probe, torch.inf) * final.abs().amax(1, keepdim=True)
     expected = (kernel @ inputs.T * (asked @ probe.T))[20:, :20]
     assert_close(found / found.norm(), expected / expected.norm(), 1e-4)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_spreads_are_those_of_each_cell_and_rounding_makes_none(dtype, monkeypatch):
-    monkeypatch.setattr("captum_gpex.kernels.layer_inputs._MAP_NUMBERS", 8)
-    x = torch.randn(6, 2, 6, 6, generator=torch.Generator().manual_seed(0)) * 300
-    x[:, 1] = x[:, 1, :1, :1]
-    model = nn.Sequential(nn.Conv2d(2, 3, 6), nn.Flatten()).to(dtype)
-    data = TensorDataset(x := x.to(dtype), torch.arange(6) % 3)
-    problem = cg.TargetDerivative(model, data).fit()._engine.problem
-    found = WithSpreads(problem)(problem.train.read(torch.arange(6))).view(6, 2, 2, 2, 2)
-    spread, mean = torch.std_mean(x.double().view(6, 2, 2, 3, 2, 3), (3, 5), correction=0)
-    assert_close(found, torch.stack([mean, spread], 1), 1e-5)
-    assert not found[:, 1, 1].any()
 
 
 @pytest.mark.parametrize(("depth", "recipe"), [(2, "influence"), (40, "Sketch")])

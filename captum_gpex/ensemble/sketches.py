@@ -11,7 +11,7 @@ from ..engine import Importance, Term, fitted
 from ..errors import InputError
 from ..kernels import Sketch
 from ..kernels.base import Sum
-from ..kernels.layer_inputs import LayerInputs, WithSpreads
+from ..kernels.layer_inputs import LayerInputs
 from ..kernels.linear_probe import LinearProbe
 from ..kernels.path import between, trained_names
 from ..kernels.shortcut import token_ids
@@ -71,17 +71,15 @@ def _path(
 
 def _probe(problem: Problem, base: Weights) -> Sequence[Term]:
     """A classifier's linear probe, unless its layers' inputs cannot be told apart by example."""
-    tokens = token_ids(problem.probe.batch) is not None
     try:
-        inputs = (LayerInputs if tokens else WithSpreads)(problem)
-        logits = problem.network.prediction(problem.probe.outputs)
+        inputs, logits = LayerInputs(problem), problem.network.prediction(problem.probe.outputs)
     except InputError:  # the model has no layers
         return ()
     if not inputs.together or logits.shape != problem.probe.outputs.shape:
         return ()
+    tokens = token_ids(problem.probe.batch) is not None
     share = tuned.TOKEN_PROBE_SHARE if tokens else tuned.PROBE_SHARES[not base]
-    kernel = Sum([LinearProbe(inputs.layout, not tokens)], share, base)
-    return fitted(problem, kernel, Residual(1, None))
+    return fitted(problem, Sum([LinearProbe(inputs.layout)], share, base), Residual(1, None))
 
 
 def _importance(problem: Problem, adapter: bool) -> Importance:

@@ -137,24 +137,6 @@ class LayerInputs:
         return mean[:, None] if self.by_token else mean
 
 
-class WithSpreads(LayerInputs):
-    """Each mean is followed by the spread about it, which tells textures apart."""
-
-    def __init__(self, problem: Problem, layout: Layout | None = None) -> None:
-        super().__init__(problem, layout=layout)
-        self.widths = [width // 2 for width in self.widths for _ in range(2)]
-        self.bags = [bag for bag in self.bags for _ in range(2)]
-
-    def _pool(self, layer: nn.Module, x: Tensor, batch: Batch, axis: int) -> Tensor | None:
-        if (mean := super()._pool(layer, x, batch, axis)) is None:
-            return None
-        squares: Any = mean  # a bag has no spread
-        if x.is_floating_point():
-            squares = super()._pool(layer, at_least_single(x).square(), batch, axis)
-        variance = squares - mean.square()
-        return torch.cat([mean, variance.where(variance > 1e-5 * squares, 0).sqrt()], 1)
-
-
 def standardisation(sample: Tensor, widths: list[int], bags: list[bool]) -> tuple[Tensor, Tensor]:
     """The mean, and factors that give each layer one size. A rare token in a bag counts more."""
     scales = []

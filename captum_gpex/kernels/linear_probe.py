@@ -20,7 +20,7 @@ from ..gradients import Features, Outer, Trace, normalised
 from ..problem import Batch, Problem
 from ..tensors import product, rows, spread_of, wide
 from .base import Kernel, State, Traced
-from .layer_inputs import LayerInputs, Layout, WithSpreads, standardisation
+from .layer_inputs import LayerInputs, Layout, standardisation
 
 _NAME, _TASK = "(linear probe)", "Linear probe"
 _STEPS = 30  # of the head, on a training set of the usual size
@@ -31,7 +31,6 @@ class LinearProbe(Traced):
 
     Args:
         layout: That of the network's `LayerInputs`.
-        spreads: Whether those are `WithSpreads`.
     """
 
     inputs: LayerInputs
@@ -39,13 +38,12 @@ class LinearProbe(Traced):
     fits_data = True
     shows_network = False
 
-    def __init__(self, layout: Layout, spreads: bool) -> None:
-        self.layout, self.spreads = layout, spreads
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
 
     def bind(self, problem: Problem) -> Kernel:
         bound: Any = super().bind(problem)
-        bound.inputs = (WithSpreads if self.spreads else LayerInputs)(problem, layout=self.layout)
-        bound.known = {}
+        bound.inputs, bound.known = LayerInputs(problem, layout=self.layout), {}
         return bound
 
     def fit(self) -> State:
@@ -84,7 +82,7 @@ class LinearProbe(Traced):
         )
 
     def settings(self) -> dict[str, Any]:
-        return {"layout": self.layout, "spreads": self.spreads}
+        return {"layout": self.layout}
 
     def _span(self, sample: Tensor) -> State:
         """How to standardise the inputs, and an orthonormal basis of those of these examples."""
