@@ -98,10 +98,15 @@ def _downloaded(kind, name):
     return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
 
 
+def _fresh(kind, name):
+    """A copy of the download, whose first loading leaves the seed alone."""
+    with torch.random.fork_rng():
+        return copy.deepcopy(_downloaded(kind, name))
+
+
 def classifier(name):
     """With a new head for two classes."""
-    with torch.random.fork_rng():
-        model = copy.deepcopy(_downloaded("AutoModelForSequenceClassification", name))
+    model = _fresh("AutoModelForSequenceClassification", name)
     nn.init.normal_(model.classifier.weight, std=0.02)
     if hasattr(model, "pre_classifier"):
         nn.init.normal_(model.pre_classifier.weight, std=0.02)
@@ -113,8 +118,7 @@ class StaticEmbeddings(nn.Module):
 
     def __init__(self, name):
         super().__init__()
-        with torch.random.fork_rng():
-            self.encoder = copy.deepcopy(_downloaded("AutoModel", name))
+        self.encoder = _fresh("AutoModel", name)
         self.config = self.encoder.config
         self.encoder.encoder = self.encoder.pooler = None
         self.head = nn.Linear(self.config.hidden_size, 2)
@@ -128,8 +132,7 @@ class StaticEmbeddings(nn.Module):
 
 def language_model(name):
     kind = "AutoModelForSeq2SeqLM" if name == T5 else "AutoModelForCausalLM"
-    with torch.random.fork_rng():
-        model = copy.deepcopy(_downloaded(kind, name))
+    model = _fresh(kind, name)
     model.config.use_cache = False
     return model
 
@@ -364,7 +367,7 @@ TUNED_ON = {
         repeats=6,
     ),
 }
-HELD_OUT = {  # these had no say in the method or its constants
+HELD_OUT = {  # these chose no constant; docs/leaderboard.md has the one say that they had
     "pythia_news": FineTuning(
         partial(tokenized, PYTHIA, "agnews2", 24, prompt=0),
         *(240, partial(language_model, PYTHIA), adamw(5e-5), 3, 12),

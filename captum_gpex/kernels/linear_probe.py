@@ -104,7 +104,7 @@ class LinearProbe(Traced):
         weights = residuals.abs().amax(1, keepdim=True) / (1 - chance)
         rate = tuned.PROBE_RATE * length / steps * chance**-0.5 / weights.sum().clamp(min=1e-300)
         for _ in range(steps):
-            head += rate * x.T @ (residuals - weights * (link(x @ head) - chance))
+            head += x.T @ (residuals - weights * (link(x @ head) - chance)) * rate
         return head
 
     def _coordinates(self, batch: Batch) -> Tensor:

@@ -171,7 +171,7 @@ class Sketch(Traced):
             return trace.features(normalised(self.context.descent(batch, trace.outputs))[0])
 
     def _balanced(self, sample: Features) -> State:
-        """The state with each kind at its share, and products of unit spread between examples."""
+        """The state with a classifier's damping and scales, and products of unit spread."""
 
         def part(names: set[str]) -> Features:
             return Features({n: f for n, f in sample.factors.items() if n in names}, sample.scale)
